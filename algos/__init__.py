@@ -1,0 +1,1 @@
+"""One script per algorithm. Each runs directly and reads top to bottom."""

@@ -1,0 +1,337 @@
+"""PPO: proximal policy optimisation, for MuJoCo or any other Gymnasium environment.
+
+Act for a while, estimate how much better than expected each action turned out, and make the
+better ones more likely. The same steps are reused for several epochs, so the objective stops
+rewarding a change once an action's probability has moved by more than `clip`.
+
+Paper: Schulman et al. 2017, arxiv.org/abs/1707.06347. The equations: docs/ppo.md.
+
+Where we depart from the paper:
+- A time limit is bootstrapped from the final observation instead of counting as a failure.
+- Observations, rewards and advantages are normalised, and gradients are clipped.
+- Many short rollouts and a few large minibatches replace one long rollout and many small ones.
+- The networks use SiLU instead of tanh, and the policy starts with less noise.
+
+    python algos/ppo_mujoco.py --env Hopper
+
+Shapes: T steps, N environments, B samples in a minibatch, O observation size, A action size.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, Independent, Normal
+
+from shared.buffers import Batch, RolloutBuffer, check_batch_sizes, minibatches
+from shared.cli import Count, Fraction, Kwargs, Positive, Weight, launch
+from shared.evaluation import evaluate
+from shared.hardware import compiled, setup
+from shared.make_envs import make_envs
+from shared.normalizers import ObservationNormalizer, RewardNormalizer
+from shared.run import Run
+from shared.vector_env import VectorEnv
+
+
+@dataclass
+class Args:
+    env: str = "Hopper"
+    """A short name, a Gymnasium id, or module:Id for your own environment."""
+    env_kwargs: Kwargs = field(default_factory=dict)
+    """Options for the environment, as key=value pairs or a JSON object."""
+    seed: int = 1
+    """Seeds the networks, the sampling and the environments."""
+
+    total_steps: Count = 1_000_000
+    """Environment steps to train for, rounded down to whole rollouts."""
+    num_envs: Count = 64
+    """Environments stepped together."""
+    num_steps: Count = 32
+    """Steps that each environment takes in a rollout."""
+    minibatch_size: Count = 512
+    """Samples in one optimiser step."""
+    epochs: Count = 4
+    """Passes over each rollout."""
+
+    lr: Positive = 1e-3
+    """Adam's learning rate."""
+    anneal_lr: bool = True
+    """Lower the learning rate in a straight line to zero."""
+    gamma: Fraction = 0.99
+    """Discount per step."""
+    gae_lambda: Fraction = 0.95
+    """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
+    normalize_advantages: bool = True
+    """Give each rollout's advantages zero mean and unit variance."""
+    clip: Positive = 0.2
+    """How far a probability ratio may move from 1 and still be rewarded."""
+    value_clip: Positive | None = None
+    """How far a value may move from its old estimate and still be rewarded."""
+    value_coef: Weight = 0.5
+    """Weight of the value loss."""
+    entropy_coef: Weight = 0.0
+    """Weight of the entropy bonus."""
+    max_grad_norm: Positive = 0.5
+    """Longer gradients are scaled down to this length."""
+    target_kl: Positive | None = None
+    """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
+    hidden_size: Count = 64
+    """Width of the two hidden layers, in the actor and in the critic."""
+    init_std: Positive = 0.5
+    """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
+
+    run_dir: str | None = None
+    """The run folder. Default: a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --run-dir."""
+    eval: bool = False
+    """Score the run in --run-dir instead of training."""
+    eval_episodes: Count = 10
+    """Episodes that --eval plays."""
+    video: bool = False
+    """With --eval, film the first episode."""
+    wandb_project: str | None = None
+    """Mirror the metrics to this Weights & Biases project."""
+
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes CUDA if present."""
+    compile: bool = False
+    """Run the loss through torch.compile, with CUDA graphs on a GPU."""
+    threads: Count = 1
+    """PyTorch's CPU threads. Networks this small gain little from more."""
+    fast_path: bool = True
+    """Step the five MuJoCo locomotion tasks as one batch instead of through Gymnasium."""
+    env_workers: Count | None = None
+    """Threads or processes that step the environments. Default: all cores, where that pays."""
+
+
+# ---- Networks ----
+
+
+def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+    return nn.Sequential(
+        linear(inputs, hidden, math.sqrt(2)),
+        nn.SiLU(),
+        linear(hidden, hidden, math.sqrt(2)),
+        nn.SiLU(),
+        linear(hidden, outputs, output_gain),
+    )
+
+
+class Agent(nn.Module):
+    """The actor and the critic. Both take observations that have been through `normalizer`."""
+
+    def __init__(self, obs_size: int, action_size: int, discrete: bool, args: Args) -> None:
+        super().__init__()
+        self.discrete = discrete
+        self.normalizer = ObservationNormalizer(obs_size)
+        # A small last layer makes the first policy the same in every state: centred, or uniform.
+        self.actor = mlp(obs_size, args.hidden_size, action_size, output_gain=0.01)
+        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
+        if not discrete:
+            self.log_std = nn.Parameter(torch.full((action_size,), math.log(args.init_std)))
+
+    def policy(self, output: Tensor) -> Distribution:
+        """The distribution over actions that the actor's output, [..., A], describes."""
+        # Validating the arguments would make the CPU wait for the GPU at every call.
+        if self.discrete:
+            return Categorical(logits=output, validate_args=False)
+        normal = Normal(output, self.log_std.exp(), validate_args=False)
+        return Independent(normal, 1, validate_args=False)  # sums log-probabilities over A
+
+    def value(self, obs: Tensor) -> Tensor:
+        return self.critic(obs).squeeze(-1)  # [..., O] -> [...]
+
+    def best_action(self, raw_obs: Tensor) -> Tensor:
+        """The most likely action, which --eval takes."""
+        return self.policy(self.actor(self.normalizer(raw_obs))).mode
+
+
+# ---- Maths ----
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> Tensor:
+    """Generalised advantage estimates. Every tensor is [T, N]."""
+    # Nothing follows a termination. A time limit only ends our view of the episode, so the
+    # value of the state it reached still counts.
+    td_error = reward + gamma * next_value * ~terminated - value
+    # After either ending, the next row belongs to another episode and must not leak back.
+    decay = gamma * gae_lambda * ~(terminated | truncated)
+
+    advantage = td_error.clone()
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += decay[t] * advantage[t + 1]
+    return advantage
+
+
+def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """The minimum takes the gloomier view: gains end at the clip, while losses count in full."""
+    clipped = ratio.clamp(1 - clip, 1 + clip)
+    return -torch.min(ratio * advantage, clipped * advantage).mean()
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
+    error = (value - target).square()
+    if clip is not None:
+        clipped = old_value + (value - old_value).clamp(-clip, clip)
+        error = torch.max(error, (clipped - target).square())
+    return 0.5 * error.mean()
+
+
+def ppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]:
+    """The loss to minimise, and its ingredients for the logs."""
+    policy = agent.policy(agent.actor(minibatch["obs"]))
+    log_ratio = policy.log_prob(minibatch["action"]) - minibatch["log_prob"]  # [B]
+    ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn every gradient into NaN
+    value = agent.value(minibatch["obs"])  # [B]
+
+    actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], args.clip)
+    critic_loss = value_loss(value, minibatch["value"], minibatch["target"], args.value_clip)
+    entropy = policy.entropy().mean()
+    loss = actor_loss + args.value_coef * critic_loss - args.entropy_coef * entropy
+    return loss, {
+        "log_ratio": log_ratio,
+        "policy_loss": actor_loss,
+        "value_loss": critic_loss,
+        "entropy": entropy,
+    }
+
+
+def diagnostics(record: Batch, batch: Batch, clip: float) -> dict[str, Tensor]:
+    """What one epoch's minibatches say about the health of the update."""
+    log_ratio, target = record["log_ratio"], batch["target"]
+    return {
+        "losses/policy_loss": record["policy_loss"].mean(),
+        "losses/value_loss": record["value_loss"].mean(),
+        "losses/entropy": record["entropy"].mean(),
+        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
+        "losses/old_approx_kl": -log_ratio.mean(),
+        "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
+        "losses/explained_variance": 1 - (target - batch["value"]).var() / (target.var() + 1e-8),
+    }
+
+
+# ---- Rollout ----
+
+
+@torch.no_grad()
+def rollout(agent: Agent, envs: VectorEnv, num_steps: int, device: torch.device) -> Batch:
+    """Act for T steps. Whatever can wait until the end is done there, once for all steps."""
+    buffer = RolloutBuffer()
+    for _ in range(num_steps):
+        raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
+        output = agent.actor(agent.normalizer(raw_obs))  # [N, A]
+        action = agent.policy(output).sample()
+        # The environment gets a scaled and clipped copy. We keep and score the sample itself.
+        outcome = envs.step(action.cpu().numpy())
+        buffer.add(raw_obs=raw_obs, output=output, action=action, **outcome)
+
+    batch = buffer.stack(device)  # [T, N, ...]
+    batch["log_prob"] = agent.policy(batch["output"]).log_prob(batch["action"])
+    return batch
+
+
+@torch.no_grad()
+def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Batch:
+    """What the loss needs from a rollout. `reward` is the normalised one."""
+    obs = agent.normalizer(batch["raw_obs"])
+    value, next_value = agent.value(obs), agent.value(agent.normalizer(batch["next_obs"]))
+    ends = batch["terminated"], batch["truncated"]
+    advantage = gae(reward, value, next_value, *ends, args.gamma, args.gae_lambda)
+    target = value + advantage
+    if args.normalize_advantages:
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    return {
+        "obs": obs,
+        "action": batch["action"],
+        "log_prob": batch["log_prob"],
+        "value": value,
+        "target": target,
+        "advantage": advantage,
+    }
+
+
+# ---- Update ----
+
+
+def update(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
+) -> dict[str, float]:
+    parameters = list(agent.parameters())
+    # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
+    with torch.no_grad():
+        log_prob = agent.policy(agent.actor(batch["obs"])).log_prob(batch["action"])
+        ratio_error = (log_prob - batch["log_prob"]).abs().max()
+
+    for _ in range(args.epochs):
+        record = RolloutBuffer()
+        for minibatch in minibatches(batch, args.minibatch_size):
+            optimizer.zero_grad()
+            loss, parts = loss_fn(agent, minibatch, args)
+            loss.backward()
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            optimizer.step()
+            record.add(**{name: part.detach().clone() for name, part in parts.items()})
+
+        stats = diagnostics(record.stack(ratio_error.device), batch, args.clip)
+        stats["checks/ratio_error"] = ratio_error
+        # Reading a number makes the CPU wait for the GPU, so read them all at once.
+        scalars = dict(zip(stats, torch.stack(list(stats.values())).tolist(), strict=True))
+        if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
+            break
+    return scalars
+
+
+# ---- Main ----
+
+
+def main(args: Args) -> None:
+    check_batch_sizes(args)
+    device = setup(args)
+    with make_envs(args) as envs:
+        agent = Agent(envs.obs_size, envs.action_size, envs.discrete, args).to(device)
+        if args.eval:
+            evaluate(args, envs, agent)
+            return
+
+        optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
+        rewards = RewardNormalizer(args.num_envs, args.gamma).to(device)
+        loss_fn = compiled(ppo_loss, device) if args.compile else ppo_loss
+        iterations = args.total_steps // (args.num_envs * args.num_steps)
+
+        with Run(
+            args, iterations, agent=agent, optimizer=optimizer, rewards=rewards, envs=envs
+        ) as run:
+            for iteration in run:
+                lr = args.lr * (1 - iteration / iterations) if args.anneal_lr else args.lr
+                optimizer.param_groups[0]["lr"] = lr
+
+                batch = rollout(agent, envs, args.num_steps, device)
+                rewards.update(batch["reward"], batch["first"])
+                samples = add_advantages(agent, batch, rewards(batch["reward"]), args)
+                scalars = update(agent, optimizer, samples, args, loss_fn)
+                # Only now, so that the update saw observations exactly as the rollout did.
+                agent.normalizer.update(batch["raw_obs"])
+
+                run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
+
+
+if __name__ == "__main__":
+    launch(main, Args)

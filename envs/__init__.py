@@ -1,0 +1,6 @@
+"""The tasks. Nothing here imports torch, so a simulator can live in its own Python environment."""
+
+from pkgutil import extend_path
+
+# `envs` is a common name: keep the modules in a user's own folder of that name importable.
+__path__ = extend_path(__path__, __name__)

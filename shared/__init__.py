@@ -1,0 +1,1 @@
+"""Plumbing that the scripts share. Copy this folder along with a script."""

@@ -1,0 +1,64 @@
+"""The on-policy buffer: filled by one rollout, read by one update, then thrown away."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shared.errors import require
+
+Batch = dict[str, Tensor]
+
+
+class RolloutBuffer:
+    """Collects named arrays, one [N, ...] array per name and step.
+
+    Everything at index t describes the same transition: `obs[t]` and `action[t]` led to
+    `reward[t]` and `next_obs[t]`, and the end flags at t say that the episode ended there.
+    """
+
+    def __init__(self) -> None:
+        self.columns: defaultdict[str, list[Any]] = defaultdict(list)
+
+    def add(self, **step: Tensor | np.ndarray) -> None:
+        """Keep one step. The arrays are not copied, so do not change them afterwards."""
+        for name, values in step.items():
+            self.columns[name].append(values)
+
+    def stack(self, device: torch.device) -> Batch:
+        """Each column as one [T, N, ...] tensor, in one transfer to the device."""
+        return {
+            name: (
+                torch.stack(rows) if torch.is_tensor(rows[0]) else torch.from_numpy(np.stack(rows))
+            ).to(device)
+            for name, rows in self.columns.items()
+        }
+
+
+def minibatches(batch: Batch, size: int) -> Iterator[Batch]:
+    """One epoch: [T, N, ...] tensors shuffled together and cut into [size, ...] pieces."""
+    flat = {name: values.flatten(0, 1) for name, values in batch.items()}
+    first = next(iter(flat.values()))
+    order = torch.randperm(len(first), device=first.device)
+    pieces = [values.index_select(0, order).split(size) for values in flat.values()]
+    for piece in zip(*pieces, strict=True):
+        yield dict(zip(flat, piece, strict=True))
+
+
+def check_batch_sizes(args: Any) -> None:
+    """Refuse sizes that would leave a remainder, a one-sample minibatch or nothing to do."""
+    size = args.num_envs * args.num_steps
+    product = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {size} steps"
+    require(
+        args.minibatch_size >= 2 and size % args.minibatch_size == 0,
+        f"A rollout has {product}, which --minibatch-size {args.minibatch_size} does not split.\n"
+        f"Choose a minibatch size of at least 2 that divides {size}.",
+    )
+    require(
+        args.total_steps >= size,
+        f"--total-steps {args.total_steps} is less than one rollout ({product}).\n"
+        "Raise it, or lower --num-envs or --num-steps.",
+    )

@@ -1,0 +1,97 @@
+"""The command line: flags from a script's Args, and mistakes reported without a traceback."""
+
+import ast
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+import tyro
+
+from shared.config import PER_CALL, flag, read_config
+from shared.errors import UserError, require
+
+A = TypeVar("A")
+
+
+def parse_value(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):  # so that both false and False are booleans
+        with suppress(ValueError, SyntaxError):
+            return parse(text)
+    return text
+
+
+def parse_kwargs(words: list[str]) -> dict[str, Any]:
+    kwargs = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if equals and key.isidentifier():
+            kwargs[key] = parse_value(value)
+        elif isinstance(whole := parse_value(word), dict):
+            kwargs.update(whole)
+        else:
+            raise UserError(f"--env-kwargs takes key=value pairs or a JSON object, not {word!r}.")
+    return kwargs
+
+
+Kwargs = Annotated[
+    dict[str, Any],
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*",
+        metavar="KEY=VALUE ...",
+        instance_from_str=parse_kwargs,
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda kwargs: [json.dumps(kwargs)],
+    ),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The values that a numeric flag allows, and how to say so."""
+
+    low: float
+    high: float
+    words: str
+
+
+Count = Annotated[int, Range(1, math.inf, "at least 1")]
+Positive = Annotated[float, Range(math.ulp(0), math.inf, "above 0")]
+Weight = Annotated[float, Range(0, sys.float_info.max, "0 or more")]
+Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
+
+
+def check_ranges(args: Any) -> None:
+    for name, hint in get_type_hints(type(args), include_extras=True).items():
+        value = getattr(args, name)
+        for option in (hint, *getattr(hint, "__args__", ())):  # `Count | None` has two
+            for limits in getattr(option, "__metadata__", ()):
+                if isinstance(limits, Range) and value is not None:
+                    fits = limits.low <= value <= limits.high
+                    require(fits, f"{flag(name)} must be {limits.words}, not {value}.")
+
+
+def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
+    """With --resume or --eval, the run's own settings take the place of the defaults."""
+    about = (sys.modules[args_type.__module__].__doc__ or "").partition("\n")[0]
+    args: Any = tyro.cli(args_type, args=argv, description=about)
+    require(not (args.resume and args.eval), "Use --resume or --eval, not both.")
+    require(args.eval or not getattr(args, "video", False), "--video needs --eval and --run-dir.")
+    if args.resume or args.eval:
+        config = read_config(args)
+        saved = {name: config[name] for name in vars(args).keys() & config.keys() - PER_CALL}
+        args = tyro.cli(args_type, args=argv, default=dataclasses.replace(args, **saved))
+    check_ranges(args)
+    return args
+
+
+def launch(main: Callable[[A], object], args_type: type[A]) -> None:
+    try:
+        main(parse_args(args_type))
+    except UserError as error:
+        sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,72 @@
+"""A run's config.json: its arguments, the command and the package versions."""
+
+import dataclasses
+import json
+import platform
+import shlex
+import sys
+import uuid
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from shared.checkpoints import atomic_write
+from shared.errors import UserError, describe, require
+
+PACKAGES = ("plainrl", "torch", "numpy", "gymnasium", "mujoco", "transformers")
+# These belong to one invocation and are not taken from the run folder.
+PER_CALL = {"run_dir", "resume", "eval", "video", "device", "threads", "env_workers", "compile"}
+# These may differ when a run is resumed. The rest define the run.
+ADJUSTABLE = PER_CALL | {"total_steps", "fast_path", "wandb_project", "eval_episodes"}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_json(args: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(dataclasses.asdict(args), default=str))
+
+
+def write_config(folder: Path, args: Any, earlier: dict[str, Any]) -> dict[str, Any]:
+    """`earlier` is the config of the run being resumed, if any."""
+    config = {"run_id": uuid.uuid4().hex, "command": shlex.join(["python", *sys.orig_argv[1:]])}
+    config["python_version"] = platform.python_version()
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            config[f"{package}_version"] = metadata.version(package)
+    config = as_json(args) | config | earlier | as_json(args)
+    config |= {"run_dir": str(folder), "resume": False}
+    with atomic_write(folder / "config.json") as file:
+        file.write(json.dumps(config, indent=2).encode() + b"\n")
+    return config
+
+
+def read_config(args: Any) -> dict[str, Any]:
+    """The config of the existing run that `args.run_dir` names."""
+    require(args.run_dir, "--resume and --eval need --run-dir, the folder of an earlier run.")
+    path = Path(args.run_dir) / "config.json"
+    require(path.is_file(), f"{args.run_dir} holds no run: it has no config.json. Check --run-dir.")
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} ({describe(error)}). Repair or restore it.") from error
+    require(isinstance(config, dict) and "run_id" in config, f"plainrl did not write {path}.")
+    known = {field.name for field in dataclasses.fields(args)} | {"run_id", "command"}
+    unknown = [flag(key) for key in config if key not in known and not key.endswith("_version")]
+    require(
+        not unknown,
+        f"{args.run_dir} was written by another script: this one has no {', '.join(unknown[:3])}.\n"
+        f"It was started with: {config.get('command')}",
+    )
+    return config
+
+
+def check_unchanged(args: Any, config: dict[str, Any], may_change: set[str]) -> None:
+    for name, value in as_json(args).items():
+        require(
+            name in may_change or config.get(name, value) == value,
+            f"The run in {args.run_dir} has {flag(name)} {config.get(name)}, not {value}.\n"
+            "Leave the flag out, or start a new run.",
+        )

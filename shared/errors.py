@@ -1,0 +1,44 @@
+"""Errors that end a script with a message instead of a traceback, and imports that raise them."""
+
+import importlib
+import os
+import sys
+from types import ModuleType
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line, for quoting in a UserError."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{module} is needed but cannot be imported ({error}).\n"
+            f'In the plainrl checkout, run: pip install -e ".[{extra}]"'
+        ) from error
+
+
+def import_user_module(module: str) -> ModuleType:
+    """Import a module named on the command line, looking in the current folder too."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(module)
+    except (ImportError, ValueError, TypeError, SyntaxError) as error:
+        raise UserError(
+            f"Cannot import {module!r} ({describe(error)}).\n"
+            "Name a module that is installed or in the current folder, without .py."
+        ) from error

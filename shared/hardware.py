@@ -1,0 +1,80 @@
+"""The device, thread counts, random state and compilation."""
+
+import os
+import random
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+
+from shared.errors import UserError, require
+
+P, R = ParamSpec("P"), TypeVar("R")
+
+
+def cores() -> int:
+    """The cores that this process may use, which on a cluster is fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = name.lower().partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdigit()):
+        raise UserError(f"Unknown --device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    found = torch.cuda.device_count()
+    require(
+        int(index or 0) < found,
+        f"--device {name} needs a GPU, and PyTorch {torch.__version__} sees {found or 'none'}.\n"
+        "Use --device cpu, or check the driver and that PyTorch is a CUDA build.",
+    )
+    torch.cuda.set_device(int(index or 0))
+    return torch.device("cuda", int(index or 0))
+
+
+def setup(args: Any) -> torch.device:
+    """Apply --device, --threads and --seed."""
+    device = choose_device(args.device)
+    require(0 <= args.seed < 2**32, f"--seed must lie in [0, 2**32), not {args.seed}.")
+    torch.set_num_threads(args.threads or cores())
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    return device
+
+
+class RandomState:
+    """The global generators, as one more thing to put in a checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]:
+        _, key, *rest = np.random.get_state()
+        return {
+            "python": random.getstate(),
+            "numpy": ("MT19937", np.asarray(key).tolist(), *rest),
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if state["cuda"] is not None and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(state["cuda"])
+
+
+def compiled(function: Callable[P, R], device: torch.device) -> Callable[P, R]:
+    """torch.compile, with CUDA graphs on a GPU. There, each call overwrites the last's outputs."""
+    if device.type != "cuda":
+        return torch.compile(function)
+    graphed = torch.compile(function, mode="reduce-overhead")
+
+    def replay(*args: P.args, **kwargs: P.kwargs) -> R:
+        torch.compiler.cudagraph_mark_step_begin()
+        return graphed(*args, **kwargs)
+
+    return replay

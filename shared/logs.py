@@ -1,0 +1,105 @@
+"""Where scalars go: metrics.jsonl, TensorBoard, optionally Weights & Biases, and the terminal."""
+
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from shared.checkpoints import atomic_write
+from shared.errors import import_extra
+
+
+def cut_log(path: Path, last_step: int) -> list[dict[str, Any]]:
+    """Drop a log's rows past `last_step`, and a line that a crash left half written."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    rows = [row for row in rows if row["step"] <= last_step]
+    with atomic_write(path) as file:
+        file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+    return rows
+
+
+class Logs:
+    """Opens a run's logs as they stood at `step`, so that no step is ever logged twice."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], step: int) -> None:
+        rows = cut_log(folder / "metrics.jsonl", step)
+        self.metrics = (folder / "metrics.jsonl").open("a", buffering=1)
+        for events in folder.glob("events.out.tfevents.*"):  # rebuilt from metrics.jsonl
+            events.unlink()
+        self.board = SummaryWriter(str(folder), max_queue=1000, flush_secs=10)
+        self.origin = time.time() - (rows[-1]["seconds"] if rows else 0)
+        for row in rows:
+            self.plot(row)
+        self.wandb = None
+        if project := config.get("wandb_project"):
+            self.wandb = import_extra("wandb", "wandb").init(
+                project=project,
+                name=folder.name,
+                id=config["run_id"],
+                resume="allow",
+                config=config,
+                dir=folder,
+            )
+
+    def plot(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if name not in ("step", "seconds"):
+                self.board.add_scalar(name, value, row["step"], self.origin + row["seconds"])
+
+    def write(self, row: dict[str, Any]) -> None:
+        self.metrics.write(json.dumps(row) + "\n")
+        self.plot(row)
+        if self.wandb:
+            self.wandb.log(row, step=row["step"])
+
+    def sync(self) -> None:
+        os.fsync(self.metrics.fileno())
+
+    def close(self) -> None:
+        self.metrics.close()
+        self.board.close()
+        if self.wandb:
+            self.wandb.finish()
+
+
+class Progress:
+    """A bar on a terminal. Elsewhere, a plain line every ten seconds and at the end."""
+
+    def __init__(self, done: int, total: int, unit: str) -> None:
+        self.first, self.total, self.unit = done, total, unit
+        self.began, self.printed = time.monotonic(), -float("inf")
+        self.bar = tqdm(
+            total=total,
+            initial=done,
+            bar_format="{percentage:3.0f}% |{bar}| {desc}",
+            dynamic_ncols=True,
+            disable=not sys.stderr.isatty(),
+        )
+
+    def show(self, done: int, row: dict[str, Any]) -> None:
+        now = time.monotonic()
+        left = (now - self.began) / (done - self.first) * (self.total - done)
+        recent = row.get("charts/return_last_100", row.get("charts/episodic_return"))
+        shown = "-" if recent is None else f"{recent:,.{0 if abs(recent) >= 100 else 2}f}"
+        text = (
+            f"step {row['step']:,}  return {shown}  {row['charts/SPS']:,.0f} {self.unit}/s  "
+            f"{tqdm.format_interval(left)} left"
+        )
+        if not self.bar.disable:
+            self.bar.set_description_str(text, refresh=False)
+            self.bar.update()
+        elif now - self.printed >= 10 or done == self.total:
+            print(f"{done / self.total:4.0%}  {text}", flush=True)
+            self.printed = now
+
+    def close(self) -> None:
+        self.bar.close()

@@ -1,0 +1,112 @@
+"""What a control script steps: N environments, with actions mapped and episodes counted."""
+
+from collections import deque
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from shared.errors import UserError, require
+from shared.simulators import Simulator
+from shared.spaces import ActionMap, observation_size
+
+
+class VectorEnv:
+    """`obs` is always the [N, obs_size] float32 array to act on next."""
+
+    def __init__(self, simulator: Simulator, sample: gym.Env, num_envs: int, seed: int) -> None:
+        """`sample` is one of the environments, or its like, and supplies the spaces."""
+        self.simulator, self.num_envs, self.seed = simulator, num_envs, seed
+        self.name = sample.spec.id if sample.spec else type(sample).__name__
+        self.action_map = ActionMap(sample.action_space)
+        self.obs_size = observation_size(sample.observation_space)
+        self.action_size, self.discrete = self.action_map.size, self.action_map.discrete
+        self.steps = 0
+        self.finished: list[tuple[float, int, float]] = []  # return, length, success
+        self.last_returns: deque[float] = deque(maxlen=100)
+        self.reset()
+
+    def reset(self) -> None:
+        # Not seed + i: the runs with seeds 1 and 2 would share all their environments but one.
+        seeds = np.random.SeedSequence([self.seed, self.steps]).generate_state(self.num_envs)
+        self.obs = self.checked("observation", self.simulator.reset(seeds.tolist()))
+        self.returns = np.zeros(self.num_envs)
+        self.lengths = np.zeros(self.num_envs, np.int64)
+        require(
+            self.obs.shape[1] == self.obs_size,
+            f"{self.name} gives {self.obs.shape[1]} observation values, but its observation_space "
+            f"declares {self.obs_size}. Make the two agree.",
+        )
+
+    def checked(self, what: str, values: np.ndarray) -> np.ndarray:
+        values = values.astype(np.float32, copy=False)
+        if not np.isfinite(values).all():
+            culprit = np.argwhere(~np.isfinite(values))[0, 0]
+            raise UserError(
+                f"{self.name} returned a NaN or infinite {what} (copy {culprit}, after "
+                f"{self.steps} steps). Nothing was trained on it; fix the environment."
+            )
+        return values
+
+    def step(self, actions: np.ndarray) -> dict[str, np.ndarray]:
+        """Take one step in every environment and return the outcome, each entry [N, ...].
+
+        `next_obs` is where the action led, even if the environment has since been reset.
+        `first` marks a step that began its episode.
+        """
+        require(np.isfinite(actions).all(), "The policy chose a NaN action. Try a lower --lr.")
+        outcome = self.simulator.step(self.action_map(actions))
+        next_obs, reward, terminated, truncated, success, obs = outcome
+        step = {
+            "next_obs": self.checked("observation", next_obs),
+            "reward": self.checked("reward", reward),
+            "terminated": terminated,
+            "truncated": truncated,
+            "first": self.lengths == 0,
+        }
+        self.obs = step["next_obs"] if obs is next_obs else self.checked("observation", obs)
+        self.steps += self.num_envs
+        self.returns += reward
+        self.lengths += 1
+        for i in (terminated | truncated).nonzero()[0]:
+            self.finished.append((self.returns[i], self.lengths[i], success[i]))
+            self.last_returns.append(float(self.returns[i]))
+            self.returns[i] = self.lengths[i] = 0
+        return step
+
+    def episode_stats(self) -> dict[str, float]:
+        """Means over the episodes that finished since the last call, from raw rewards."""
+        stats: dict[str, float] = {"charts/episodes": len(self.finished)}
+        if self.finished:
+            returns, lengths, success = np.array(self.finished).T
+            stats["charts/episodic_return"] = float(returns.mean())
+            stats["charts/episodic_length"] = float(lengths.mean())
+            if not np.isnan(success).all():  # some environments set the key only on success
+                stats["charts/success_rate"] = float(np.nan_to_num(success).mean())
+        if self.last_returns:
+            stats["charts/return_last_100"] = float(np.mean(self.last_returns))
+        self.finished.clear()
+        return stats
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"steps": self.steps, "last_returns": list(self.last_returns)}
+        if hasattr(self.simulator, "snapshot"):
+            state["simulator"] = self.simulator.snapshot()
+            state["episodes"] = [x.tolist() for x in (self.obs, self.returns, self.lengths)]
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        self.last_returns = deque(state["last_returns"], maxlen=100)
+        restore = getattr(self.simulator, "restore", None)
+        if restore and "simulator" in state and restore(state["simulator"]):
+            self.obs[:], self.returns[:], self.lengths[:] = state["episodes"]
+        else:
+            print("The simulator's state is not restored: the episodes under way start afresh.")
+            self.reset()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.simulator.close()

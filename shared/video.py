@@ -1,0 +1,56 @@
+"""Filming an environment to an MP4 file, with or without a display."""
+
+import itertools
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+from shared.errors import UserError, describe, import_extra
+
+
+def choose_headless_gl() -> None:
+    """Point MuJoCo at an OpenGL that works without a display, unless the user has chosen one."""
+    if sys.platform != "linux" or os.environ.get("MUJOCO_GL") or os.environ.get("DISPLAY"):
+        return
+    for backend in ("egl", "osmesa"):
+        # In a child process, because a failed attempt leaves PyOpenGL bound to that backend.
+        attempt = [sys.executable, "-c", "import mujoco; mujoco.GLContext(8, 8).make_current()"]
+        environ = {**os.environ, "MUJOCO_GL": backend}
+        if subprocess.run(attempt, env=environ, capture_output=True).returncode == 0:
+            os.environ["MUJOCO_GL"] = backend
+            return
+    raise UserError(
+        "A video needs OpenGL, and there is no display, EGL or OSMesa.\n"
+        "On Debian or Ubuntu, run: apt-get install libosmesa6"
+    )
+
+
+@contextmanager
+def filming(env: gym.Env, path: Path) -> Iterator[Callable[[], None]]:
+    """Yields a function to call at every step. It keeps about 25 frames a second, in real time."""
+    ffmpeg = import_extra("imageio_ffmpeg", "video")
+    if hasattr(env.unwrapped, "mujoco_renderer"):
+        choose_headless_gl()
+    try:
+        height, width, _ = np.asarray(env.render()).shape
+    except Exception as error:
+        raise UserError(f"The environment cannot render frames ({describe(error)}).") from error
+
+    rate = env.metadata.get("render_fps") or 25
+    stride, steps = max(1, round(rate / 25)), itertools.count()
+    video = ffmpeg.write_frames(str(path), (width, height), fps=rate / stride, macro_block_size=2)
+
+    def film() -> None:
+        if next(steps) % stride == 0:
+            video.send(np.ascontiguousarray(env.render()))
+
+    with closing(video):
+        video.send(None)
+        yield film
+    print(f"Video: {path}")
