@@ -66,7 +66,7 @@ def load_checkpoint(folder: Path, run_id: str) -> dict[str, Any]:
     require(isinstance(version, int), f"{path} is not a plainrl checkpoint. {remedy}")
     require(
         version == FORMAT_VERSION,
-        f"{path} has format version {version}, and this plainrl reads {FORMAT_VERSION}. Upgrade it.",
+        f"{path} has format version {version}; this plainrl reads {FORMAT_VERSION}. Upgrade it.",
     )
     require(
         checkpoint.get("run_id") == run_id,

@@ -31,8 +31,11 @@ def as_json(args: Any) -> dict[str, Any]:
 
 def write_config(folder: Path, args: Any, earlier: dict[str, Any]) -> dict[str, Any]:
     """`earlier` is the config of the run being resumed, if any."""
-    config = {"run_id": uuid.uuid4().hex, "command": shlex.join(["python", *sys.orig_argv[1:]])}
-    config["python_version"] = platform.python_version()
+    config: dict[str, Any] = {
+        "run_id": uuid.uuid4().hex,
+        "command": shlex.join(["python", *sys.orig_argv[1:]]),
+        "python_version": platform.python_version(),
+    }
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             config[f"{package}_version"] = metadata.version(package)

@@ -10,7 +10,8 @@ import torch
 
 from shared.errors import UserError, require
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def cores() -> int:

@@ -85,6 +85,18 @@ def workers_pay_off(env: gym.Env, args: Any) -> bool:
     return saved * args.total_steps > WORKER_START_SECONDS
 
 
+def choose_route(env: gym.Env, args: Any) -> tuple[Simulator, str]:
+    assert env.spec is not None
+    batched, workers = batched_mujoco(env, args), count_workers(args)
+    if not isinstance(batched, str):
+        return batched, f"batched MuJoCo on {workers} thread{'s' * (workers > 1)}"
+    if workers > 1 and (args.env_workers or workers_pay_off(env, args)):
+        route = f"Gymnasium in {workers} worker processes ({batched})"
+        return Workers(env.spec, args.num_envs, workers), route
+    copies = [gym.make(env.spec) for _ in range(args.num_envs)]
+    return InProcess(copies), f"Gymnasium in this process ({batched})"
+
+
 def make_envs(args: Any) -> VectorEnv:
     """The environments for training, or with `--eval` a single one of Gymnasium's own."""
     if args.eval:
@@ -95,15 +107,7 @@ def make_envs(args: Any) -> VectorEnv:
         return VectorEnv(InProcess([env]), env, 1, args.seed + EVAL_SEED_OFFSET)
 
     with make_env(args.env, args.env_kwargs) as env:
-        assert env.spec is not None
-        simulator, workers = batched_mujoco(env, args), count_workers(args)
-        if not isinstance(simulator, str):
-            route = f"batched MuJoCo on {workers} thread{'s' * (workers > 1)}"
-        elif workers > 1 and (args.env_workers or workers_pay_off(env, args)):
-            route = f"Gymnasium in {workers} worker processes ({simulator})"
-            simulator = Workers(env.spec, args.num_envs, workers)
-        else:
-            route = f"Gymnasium in this process ({simulator})"
-            simulator = InProcess([gym.make(env.spec) for _ in range(args.num_envs)])
-    print(f"{env.spec.id} x {args.num_envs}: {route}", flush=True)
-    return VectorEnv(simulator, env, args.num_envs, args.seed)
+        simulator, route = choose_route(env, args)
+    envs = VectorEnv(simulator, env, args.num_envs, args.seed)
+    print(f"{envs.name} x {args.num_envs}: {route}", flush=True)
+    return envs

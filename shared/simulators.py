@@ -65,13 +65,13 @@ class InProcess:
             env.close()
 
 
-def work(pipe: Connection, spec: CloudpickleWrapper, num_envs: int) -> None:
+def work(pipe: Connection, make: CloudpickleWrapper, num_envs: int) -> None:
     """A worker's life: answer calls until the trainer closes the pipe, or dies."""
     for stop in (signal.SIGINT, signal.SIGTERM):  # the trainer needs us to finish its iteration
         signal.signal(stop, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):
         try:
-            simulator = InProcess([gym.make(spec()) for _ in range(num_envs)])
+            simulator = InProcess([make() for _ in range(num_envs)])
             while call := pipe.recv():
                 method, argument = call
                 pipe.send((getattr(simulator, method)(argument), None))
@@ -90,7 +90,7 @@ class Workers:
         self.pipes, self.processes = [], []
         for share in shares:
             ours, theirs = context.Pipe()
-            arguments = (theirs, CloudpickleWrapper(lambda: spec), len(share))
+            arguments = (theirs, CloudpickleWrapper(lambda: gym.make(spec)), len(share))
             process = context.Process(target=work, args=arguments, daemon=True)
             process.start()
             theirs.close()

@@ -1,0 +1,66 @@
+"""Running scripts as a user would, and reading what they leave behind."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from shared.cli import parse_args
+
+ROOT = Path(__file__).parent.parent
+ENVIRON = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+
+
+def start(script, *flags, **options):
+    command = [sys.executable, str(ROOT / "algos" / f"{script}.py"), *map(str, flags)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, **{"env": ENVIRON, **pipes, **options})
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    return process.returncode, out, err
+
+
+def wait_for_rows(process, folder, count):
+    log, deadline = folder / "metrics.jsonl", time.monotonic() + 300
+    while not log.exists() or log.read_text().count("\n") < count:
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def rows(folder, name="metrics.jsonl"):
+    return [json.loads(line) for line in (Path(folder) / name).read_text().splitlines()]
+
+
+def untimed(folder):
+    return [
+        {k: v for k, v in r.items() if k not in ("seconds", "charts/SPS")} for r in rows(folder)
+    ]
+
+
+def checkpoint(folder):
+    return torch.load(Path(folder) / "checkpoint.pt", weights_only=True)
+
+
+def same_weights(one, other, part="agent"):
+    a, b = (checkpoint(folder)["state"][part] for folder in (one, other))
+    assert a and a.keys() == b.keys()
+    return all(torch.equal(a[name], b[name]) for name in a)
+
+
+def run_main(script, *flags):
+    """Run a script's module in this process, through its own flag parser."""
+    script.main(parse_args(script.Args, [str(flag) for flag in flags]))
+
+
+def last_json(text):
+    return json.loads(text.splitlines()[-1])

@@ -1,0 +1,101 @@
+"""The project's shape: who imports whom, copying a script, and installing the package."""
+
+import ast
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, rows
+
+SHORT = ["--num-envs", "2", "--num-steps", "8", "--minibatch-size", "8", "--total-steps", "32"]
+SOURCES = ["algos", "shared", "envs"]
+
+
+def run(*command, **environ):
+    environ = {**os.environ, "PYTHONPATH": "", **environ}
+    done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def copy(*folders, to="."):
+    for folder in folders:
+        shutil.copytree(ROOT / folder, Path(to, folder), ignore=shutil.ignore_patterns("*.pyc"))
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module.split(".")[0]
+
+
+@pytest.mark.parametrize(
+    ("folder", "banned"),
+    [("algos", {"envs", "algos"}), ("shared", {"envs", "algos"}), ("envs", {"torch", "algos"})],
+)
+def test_import_rules(folder, banned):
+    for path in (ROOT / folder).glob("*.py"):
+        assert not set(imports(path)) & (banned | {"stable_baselines3", "trl"}), path
+
+
+def test_what_gets_imported_at_run_time():
+    code = "import sys, {}; print(sorted(sys.modules.keys() & {{'torch', 'transformers'}}))"
+    for module, loaded in [("envs.mujoco_batch", []), ("algos.ppo_mujoco", ["torch"])]:
+        assert run(sys.executable, "-c", code.format(module), PYTHONPATH=str(ROOT)) == f"{loaded}\n"
+
+
+def test_a_copy_runs_beside_the_users_own_envs_package():
+    copy("shared")
+    shutil.copy(ROOT / "algos/ppo_mujoco.py", "mine.py")
+    Path("envs").mkdir()
+    Path("envs/__init__.py").touch()
+    shutil.copy(ROOT / "tests/toy_envs.py", "envs/toys.py")
+
+    # -S keeps Python from finding the checkout through its editable install.
+    mine = [sys.executable, "-S", "mine.py", *SHORT]
+    packages = {"PYTHONPATH": os.pathsep.join(site.getsitepackages())}
+    out = run(*mine, "--env", "hopper", **packages)
+    assert "Hopper-v5 x 2: Gymnasium" in out and "batched MuJoCo cannot be imported" in out
+    own = ["--env", "envs.toys:Aim-v0", "--env-workers", "2", "--run-dir", "own"]
+    run(*mine, *own, **packages)
+    assert rows("own")[-1]["step"] == 32
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_outside_the_checkout(source, tmp_path):
+    copy(*SOURCES, to="clone")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, "clone")
+    pip = [sys.executable, "-m", "pip", "-q"]
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        run(*pip, "wheel", *offline, "./clone", "-w", "dist")
+        (package,) = Path("dist").glob("plainrl-*.whl")
+    else:
+        git = ["git", "-C", "clone", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        run(*git, "init"), run(*git, "add", "."), run(*git, "commit", "-m", "test")
+        package = f"git+{(tmp_path / 'clone').as_uri()}"
+    run(*pip, "install", *offline, "--target", "site", str(package))
+    shutil.rmtree("clone")
+
+    installed = {"PYTHONPATH": str(tmp_path / "site")}
+    where = run(sys.executable, "-c", "import shared; print(shared.__file__)", **installed)
+    assert where.startswith(installed["PYTHONPATH"])
+    module = [sys.executable, "-m", "algos.ppo_mujoco", *SHORT]
+    assert "batched MuJoCo on" in run(*module, "--env", "Hopper", **installed)
+    Path("envs").mkdir()  # the user's own, without an __init__.py
+    shutil.copy(ROOT / "tests/toy_envs.py", "envs/toys.py")
+    assert "Finished" in run(*module, "--env", "envs.toys:Aim-v0", **installed)
+
+
+def test_links_in_the_docs_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [(p, link) for p in pages for link in re.findall(r"\]\(([^):#]+)[)#]", p.read_text())]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []

@@ -1,0 +1,105 @@
+"""Finding environments, mapping spaces, and the routes that step them."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from algos.ppo_mujoco import Args
+from shared.errors import UserError
+from shared.make_envs import find_env_id, make_envs
+from shared.spaces import ActionMap
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Hopper", "Hopper-v5"),
+        ("hALFcheetah", "HalfCheetah-v5"),
+        ("hopper-v4", "Hopper-v4"),
+        ("cartpole", "CartPole-v1"),
+        ("toy_envs:Aim-v0", "Aim-v0"),
+    ],
+)
+def test_names_resolve(name, expected):
+    assert find_env_id(name) == expected
+
+
+def test_actions_are_scaled_and_clipped_per_dimension():
+    huge = np.finfo(np.float32).max
+    low, high = np.float32([[0, -np.inf], [0, -huge]]), np.float32([[512, np.inf], [np.inf, huge]])
+    actions = np.float32([[0.5, 7, 3, 2], [-3, -7, -3, -2]])
+    mapped = ActionMap(spaces.Box(low, high))(actions)
+    np.testing.assert_array_equal(mapped, [[[384, 7], [3, 2]], [[0, -7], [0, -2]]])
+    assert actions[1, 0] == -3
+
+
+def test_integer_actions():
+    assert ActionMap(spaces.Discrete(3, start=-1))(np.array([0, 2])).tolist() == [-1, 1]
+    assert ActionMap(spaces.Box(0, 10, (1,), np.int64))(np.array([[0.38]])).tolist() == [[7]]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_no_filler_steps_and_final_observations_survive(workers, ending):
+    args = Args("toy_envs:Counter", {"ending": ending}, num_envs=3, env_workers=workers)
+    with make_envs(args) as envs:
+        seen = [(envs.obs, envs.step(np.zeros((3, 2)))) for _ in range(9)]
+        stats = envs.episode_stats()
+        assert "charts/episodic_return" not in envs.episode_stats()
+    assert [obs[2, 0] for obs, _ in seen] == [-100, 1, 2] * 3
+    assert [step["next_obs"][2, 0] for _, step in seen] == [1, 2, 3] * 3
+    assert [step["reward"][2] for _, step in seen] == [1] * 9
+    assert [step[ending][2] for _, step in seen] == [False, False, True] * 3
+    assert [step["first"][2] for _, step in seen] == [True, False, False] * 3
+    assert stats == {
+        "charts/episodes": 9,
+        "charts/episodic_return": 3,
+        "charts/episodic_length": 3,
+        "charts/return_last_100": 3,
+    }
+
+
+def test_all_three_routes_give_the_same_steps(capsys):
+    actions, results = np.random.default_rng(0).normal(size=(60, 5, 3)), []
+    for route, settings in {
+        "batched MuJoCo": {},
+        "Gymnasium in this process": {"fast_path": False, "env_workers": 1},
+        "Gymnasium in 2 worker processes": {"fast_path": False, "env_workers": 2},
+    }.items():
+        with make_envs(Args(num_envs=5, **settings)) as envs:
+            results.append([envs.step(action) for action in actions])
+        assert route in capsys.readouterr().out
+    np.testing.assert_equal(results[0], results[1])
+    np.testing.assert_equal(results[0], results[2])
+
+
+def test_another_model_file_takes_gymnasiums_route(capsys):
+    with make_envs(Args("Walker2d", {"xml_file": "walker2d.xml"}, num_envs=1)):
+        assert "does not take xml_file" in capsys.readouterr().out
+
+
+def test_every_environment_of_every_seed_starts_differently():
+    def starts(seed, **settings):
+        with make_envs(Args("Pendulum", seed=seed, num_envs=4, env_workers=1, **settings)) as envs:
+            return {obs.tobytes() for obs in envs.obs}
+
+    assert starts(1) == starts(1)
+    assert len(starts(1) | starts(2) | starts(1, eval=True)) == 9
+
+
+def test_discrete_observations_become_one_hot():
+    with make_envs(Args("FrozenLake", num_envs=2, env_workers=1)) as envs:
+        np.testing.assert_array_equal(envs.obs, np.eye(16)[[0, 0]])
+
+
+@pytest.mark.parametrize(("part", "name"), [("observation", "Text"), ("action", "MultiBinary")])
+def test_unsupported_spaces_are_refused_by_name(part, name):
+    with pytest.raises(UserError, match=f"space {name} is not supported"):
+        make_envs(Args("toy_envs:Spaces", {part: True}))
+
+
+def test_evaluation_cuts_an_endless_episode():
+    assert gym.spec(find_env_id("CliffWalking")).max_episode_steps is None
+    with make_envs(Args("CliffWalking", eval=True)) as envs:
+        assert [envs.step(np.array([0]))["truncated"][0] for _ in range(10_000)][-1]
