@@ -4,3 +4,5 @@ from pkgutil import extend_path
 
 # `envs` is a common name: keep the modules in a user's own folder of that name importable.
 __path__ = extend_path(__path__, __name__)
+
+LANGUAGE_TASKS = {"compare": "envs.compare:Compare", "pick_tool": "envs.pick_tool:PickTool"}

@@ -57,7 +57,8 @@ def load_checkpoint(folder: Path, run_id: str) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:  # torch.load would not notice a flipped bit
             if archive.testzip():
                 raise zipfile.BadZipFile("wrong checksum")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        large = path.stat().st_size > 2**30
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=large)
     except Exception as error:  # what a broken file raises depends on where it is broken
         raise UserError(
             f"{path} is damaged or not a plainrl checkpoint ({type(error).__name__}). {remedy}"

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, TypeVar, get_type_hints
 
+import torch
 import tyro
 
 from shared.config import PER_CALL, flag, read_config
@@ -33,7 +34,7 @@ def parse_kwargs(words: list[str]) -> dict[str, Any]:
         elif isinstance(whole := parse_value(word), dict):
             kwargs.update(whole)
         else:
-            raise UserError(f"--env-kwargs takes key=value pairs or a JSON object, not {word!r}.")
+            raise UserError(f"Options are key=value pairs or a JSON object, not {word!r}.")
     return kwargs
 
 
@@ -59,6 +60,7 @@ class Range:
 
 
 Count = Annotated[int, Range(1, math.inf, "at least 1")]
+Whole = Annotated[int, Range(0, math.inf, "0 or more")]
 Positive = Annotated[float, Range(math.ulp(0), math.inf, "above 0")]
 Weight = Annotated[float, Range(0, sys.float_info.max, "0 or more")]
 Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
@@ -83,6 +85,8 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
     if args.resume or args.eval:
         config = read_config(args)
         saved = {name: config[name] for name in vars(args).keys() & config.keys() - PER_CALL}
+        if not torch.cuda.is_available():  # the run may have come from a machine with a GPU
+            saved.pop("device", None)
         args = tyro.cli(args_type, args=argv, default=dataclasses.replace(args, **saved))
     check_ranges(args)
     return args

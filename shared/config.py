@@ -16,9 +16,13 @@ from shared.errors import UserError, describe, require
 
 PACKAGES = ("plainrl", "torch", "numpy", "gymnasium", "mujoco", "transformers")
 # These belong to one invocation and are not taken from the run folder.
-PER_CALL = {"run_dir", "resume", "eval", "video", "device", "threads", "env_workers", "compile"}
+PER_CALL = {"run_dir", "resume", "eval", "video"}
 # These may differ when a run is resumed. The rest define the run.
 ADJUSTABLE = PER_CALL | {"total_steps", "fast_path", "wandb_project", "eval_episodes"}
+ADJUSTABLE |= {"device", "threads", "env_workers", "compile"}
+ADJUSTABLE |= {"iterations", "eval_data", "eval_every", "checkpoint_every", "precision"}
+ADJUSTABLE |= {"micro_batch_tokens", "sample_batch", "activation_checkpointing", "concurrent_envs"}
+ADJUSTABLE |= {"model", "data"}  # they may have moved; the checkpoint verifies their contents
 
 
 def flag(name: str) -> str:

@@ -28,8 +28,6 @@ from shared.errors import UserError, describe, import_extra, require
 from shared.hardware import RandomState
 from shared.logs import Logs, Progress
 
-RATIO_TOLERANCE = 1e-2  # far above float32 rounding, far below what a real mismatch gives
-
 
 def new_folder(args: Any) -> Path:
     """The folder for a new run. It holds nothing that could be overwritten."""
@@ -57,11 +55,13 @@ class Run:
     """`parts` are saved in every checkpoint, under their keywords, and restored by --resume."""
 
     unit = "steps"
+    ratio_tolerance = 1e-2  # far above float32 rounding, far below what a real mismatch gives
 
     def __init__(self, args: Any, iterations: int, **parts: Stateful) -> None:
         self.args, self.iterations, self.parts = args, iterations, {"rng": RandomState(), **parts}
         self.iteration = self.step = self.saved_step = 0
         self.seconds = 0.0
+        self.save_every = max(1, iterations // 10)
         self.stop_signal = 0
         self.warned_at = -math.inf
 
@@ -78,9 +78,7 @@ class Run:
                 raise UserError(f"Another process is training in {self.folder}.") from None
             except OSError as error:
                 raise UserError(f"Cannot use the run folder ({describe(error)}).") from error
-            if threading.current_thread() is threading.main_thread():
-                for stop in (signal.SIGINT, signal.SIGTERM):
-                    stack.callback(signal.signal, stop, signal.signal(stop, self.on_signal))
+            self.catch_signals(stack)
 
             # A run that was killed before it opened its logs has only a config.json.
             begun = any((self.folder / name).exists() for name in (CHECKPOINT, "metrics.jsonl"))
@@ -105,6 +103,11 @@ class Run:
     def how_to(self, action: str = "--resume") -> str:
         return f"{action} --run-dir {shlex.quote(str(self.folder))}"
 
+    def catch_signals(self, stack: ExitStack) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for stop in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, stop, signal.signal(stop, self.on_signal))
+
     def on_signal(self, number: int, _: object) -> None:
         """Stop between iterations, where the state is whole. A second Ctrl-C does not wait."""
         if self.stop_signal and number == signal.SIGINT:
@@ -116,16 +119,23 @@ class Run:
         while self.iteration < self.iterations:
             yield self.iteration
             self.iteration += 1
-            stop, last = self.stop_signal, self.iteration == self.iterations
-            if stop or last or self.iteration % max(1, self.iterations // 10) == 0:
-                self.logs.sync()
+            stop, last = self.asked_to_stop(), self.iteration == self.iterations
+            if stop or last or self.iteration % self.save_every == 0:
                 self.save()
             if stop and not last:
-                self.progress.close()
-                print(f"Stopped and saved at step {self.step:,}. To go on: {self.how_to()}")
+                self.end(f"Stopped and saved at step {self.step:,}. To go on: {self.how_to()}")
                 raise SystemExit(128 + stop)
+        self.finish()
+
+    def asked_to_stop(self) -> int:
+        return self.stop_signal
+
+    def finish(self) -> None:
+        self.end(f"Finished at step {self.step:,}. To score the policy: {self.how_to('--eval')}")
+
+    def end(self, message: str) -> None:
         self.progress.close()
-        print(f"Finished at step {self.step:,}. To score the policy: {self.how_to('--eval')}")
+        print(message, flush=True)
 
     def log(self, step: int, scalars: Mapping[str, float]) -> None:
         """Record this iteration. `step` counts from the start of the run."""
@@ -140,7 +150,7 @@ class Run:
         self.progress.show(self.iteration + 1, row)
 
         error = scalars.get("checks/ratio_error", 0.0)
-        if error > RATIO_TOLERANCE and seconds - self.warned_at > 30:
+        if error > self.ratio_tolerance and seconds - self.warned_at > 30:
             self.warned_at = seconds
             tqdm.write(
                 f"warning: checks/ratio_error is {error:.3g} at step {step:,}, and should be near "
@@ -149,8 +159,10 @@ class Run:
             )
 
     def save(self) -> None:
-        # At iteration 0 the seed reproduces everything, so there is no state to keep.
-        state = {name: part.state_dict() for name, part in self.parts.items() if self.iteration}
+        state = {}  # at iteration 0, the seed reproduces everything
+        if self.iteration:
+            self.logs.sync()  # the logs on disk must reach as far as the checkpoint does
+            state = {name: part.state_dict() for name, part in self.parts.items()}
         position = {"iteration": self.iteration, "step": self.step, "seconds": self.seconds}
         save_checkpoint(self.folder, {"run_id": self.config["run_id"], **position, "state": state})
         self.saved_step = self.step

@@ -1,5 +1,15 @@
+import functools
+
 import pytest
 import torch
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("qwen2") is the folder of a tiny random model of that architecture."""
+    import tiny_models
+
+    return functools.cache(lambda kind: tiny_models.save(kind, tmp_path_factory.mktemp(kind)))
 
 
 @pytest.fixture(autouse=True)

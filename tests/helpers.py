@@ -62,5 +62,16 @@ def run_main(script, *flags):
     script.main(parse_args(script.Args, [str(flag) for flag in flags]))
 
 
+def load_language(script, model, reference=False, **settings):
+    """A language script's arguments, environments and policy, as its main would make them."""
+    from shared.language.policy import Policy
+    from shared.language.rollouts import TextEnvs
+
+    defaults = {"env": ["toy_tasks:Chatter"], "prompts": 3, "group_size": 4}
+    args = script.Args(model, **{**defaults, **settings})
+    envs = TextEnvs(args)
+    return args, envs, Policy(args, envs.chat, torch.device("cpu"), reference)
+
+
 def last_json(text):
     return json.loads(text.splitlines()[-1])

@@ -41,7 +41,7 @@ def imports(path):
     [("algos", {"envs", "algos"}), ("shared", {"envs", "algos"}), ("envs", {"torch", "algos"})],
 )
 def test_import_rules(folder, banned):
-    for path in (ROOT / folder).glob("*.py"):
+    for path in (ROOT / folder).rglob("*.py"):
         assert not set(imports(path)) & (banned | {"stable_baselines3", "trl"}), path
 
 

@@ -1,0 +1,1 @@
+"""Plumbing for the language scripts. The control scripts never import it."""

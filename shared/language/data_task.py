@@ -1,0 +1,151 @@
+"""`--data FILE`: a one-turn task made from a table of questions and a reward function."""
+
+import functools
+import io
+import json
+import math
+import numbers
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from shared.errors import UserError, describe, require
+from shared.language.chat import Chat, images_of, tidy
+from shared.language.episodes import Message
+from shared.language.tables import Row, read_rows
+
+PROMPT_COLUMNS = ("messages", "prompt", "question")
+NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+
+
+def as_number(text: str) -> Decimal | None:
+    found = re.fullmatch(NUMBER, text.strip().rstrip(".%"))
+    return Decimal(re.sub("[,$]", "", found[0])) if found else None
+
+
+def plain(text: str) -> str:
+    return " ".join(text.casefold().split()).strip(" .!:*$\"'")
+
+
+def matches_answer(reply: str, row: Row) -> float:
+    """The default reward: 1 if the reply's final answer is the row's `answer`, else 0."""
+    reply = reply.replace("\u2212", "-")
+    boxed = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", reply)
+    if "####" in reply:
+        final = reply.rpartition("####")[2]
+        said = re.findall(NUMBER, final)[:1]
+    elif boxed:
+        final, said = boxed[-1], boxed[-1:]
+    else:
+        final, said = reply, re.findall(NUMBER, reply)[-1:]
+    number = as_number(said[0]) if said else None
+    words = plain(re.split("(?i)answer is|answer:", final)[-1])
+
+    for answer in row["answer"] if isinstance(row["answer"], list) else [row["answer"]]:
+        expected = str(answer).rpartition("####")[2].strip().replace("\u2212", "-")
+        # A comma that cannot be separating thousands is a decimal comma.
+        value = as_number(expected)
+        value = as_number(expected.replace(",", ".", 1)) if value is None else value
+        if words == plain(expected) or (value is not None and value == number):
+            return 1.0
+    return 0.0
+
+
+def check_reward(reward: Any, source: str) -> float:
+    if getattr(reward, "shape", None) == ():  # a NumPy or PyTorch scalar
+        reward = reward.item()
+    require(
+        isinstance(reward, numbers.Real) and math.isfinite(reward),
+        f"{source} gave the reward {reward!r:.60}. A reward must be a finite number.",
+    )
+    return float(reward)
+
+
+def messages_of(row: Row, folder: Path) -> list[Message]:
+    """A row's prompt. Images are found relative to `folder`, the data file's."""
+
+    def find(image: Any) -> Any:
+        if isinstance(image, dict):  # as the datasets library writes them to Parquet
+            return Image.open(io.BytesIO(image["bytes"])) if image.get("bytes") else image["path"]
+        return str(folder / image) if isinstance(image, str) and "://" not in image else image
+
+    column = next((name for name in PROMPT_COLUMNS if row.get(name) not in (None, "")), None)
+    require(column, f"no question, prompt or messages. Its columns: {', '.join(row)}.")
+    prompt = row[str(column)]
+    if column == "messages" and isinstance(prompt, str):
+        prompt = json.loads(prompt)
+    if isinstance(prompt, str | int | float):
+        image = [{"type": "image", "image": row["image"]}] if row.get("image") else []
+        prompt = [{"role": "user", "content": [*image, {"type": "text", "text": str(prompt)}]}]
+    require(isinstance(prompt, list) and prompt, f"{column} must be text or a list of messages.")
+    messages = [{k.lower(): v for k, v in m.items() if v is not None} for m in prompt]
+    for message in messages:
+        if isinstance(message.get("content"), list):
+            message["content"] = [
+                {k: find(v) if k in ("image", "path") else v for k, v in part.items()}
+                for part in message["content"]
+            ]
+    messages = tidy(messages)
+    require(messages[-1]["role"] != "assistant", "the messages end with the assistant's answer.")
+    return messages
+
+
+def load_problems(file: str, chat: Chat, prefill: str, needs_answer: bool) -> list[Row]:
+    """Read a file and check every row, so that no mistake waits until mid-run to show."""
+    rows = read_rows(file, PROMPT_COLUMNS)
+    for row in rows:
+        try:
+            messages = messages_of(row, Path(file).parent)
+            require(
+                not needs_answer or row.get("answer") not in (None, "", []),
+                "no answer for the default reward to check. Add one, or pass --reward.",
+            )
+            # A token covers at least a byte, so most rows need no encoding to be known to fit.
+            size = len(chat.render(messages).encode() + prefill.encode()) + 8
+            if size >= chat.max_context or images_of(messages):
+                length = len(chat.prompt(messages, prefill).tokens)
+                require(
+                    length < chat.max_context,
+                    f"the prompt has {length} tokens, and the context holds {chat.max_context}. "
+                    "Shorten it, or see --max-context.",
+                )
+        except UserError as error:
+            raise UserError(f"{row.where}: {error}") from error
+        except (AttributeError, KeyError, OSError, ValueError) as error:
+            raise UserError(f"{row.where}: unreadable prompt ({describe(error)}).") from error
+    return rows
+
+
+@functools.lru_cache(maxsize=4)
+def epoch_order(first_seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([first_seed, epoch]).permutation(size)
+
+
+class DataTask:
+    """Counting seeds up from `first_seed` visits every row once before any comes again."""
+
+    max_turns = 1
+
+    def __init__(self, file: str, rows: list[Row], reward: Callable, first_seed: int) -> None:
+        self.folder, self.rows = Path(file).parent, rows
+        self.reward, self.first_seed = reward, first_seed
+
+    def reset(self, *, seed: int) -> tuple[list[Message], dict[str, Any]]:
+        epoch, index = divmod(seed - self.first_seed, len(self.rows))
+        self.row = self.rows[epoch_order(self.first_seed, epoch, len(self.rows))[index]]
+        return messages_of(self.row, self.folder), {}
+
+    def step(self, reply: str) -> tuple[list[Message], float, bool, bool, dict[str, Any]]:
+        where = self.row.where
+        try:
+            reward = self.reward(reply, Row(self.row, where))
+        except Exception as error:
+            raise UserError(f"{where}: the reward function raised {describe(error)}") from error
+        reward = check_reward(reward, f"{where}: the reward function")
+        info = {"success": reward == 1} if self.reward is matches_answer else {}
+        return [], reward, True, False, info

@@ -1,0 +1,139 @@
+"""Reading rows from JSON Lines, JSON, CSV, TSV and Parquet, as people really save them."""
+
+import codecs
+import csv
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shared.errors import UserError, describe, import_extra, require
+
+Records = Iterator[tuple[str, Any]]  # where in the file, and what stands there
+
+
+class Row(dict[str, Any]):
+    """A row whose column names ignore letter case and the spaces around them."""
+
+    def __init__(self, values: Any = (), where: str = "") -> None:
+        super().__init__((str(name).strip(), value) for name, value in dict(values).items())
+        self.where = where
+
+    def spelled(self, name: Any) -> Any:
+        if super().__contains__(name):
+            return name
+        return next((key for key in self if key.lower() == str(name).strip().lower()), name)
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self.spelled(name))
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(self.spelled(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self.spelled(name), default)
+
+
+def decode(raw: bytes, path: Path) -> str:
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        try:
+            text = raw.decode("cp1252")
+        except UnicodeDecodeError:
+            raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        print(f"{path} is not UTF-8: reading it as Windows-1252.")
+    require("\0" not in text, f"{path} is not text. Use JSON Lines, JSON, CSV, TSV or Parquet.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def json_records(text: str, path: Path) -> Records:
+    """One array of objects, or objects one after another."""
+    decoder, at, line = json.JSONDecoder(), 0, 1
+    while at < len(text):
+        if text[at].isspace():
+            line, at = line + (text[at] == "\n"), at + 1
+            continue
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            broken = error.lineno if text[at] == "[" else line
+            raise UserError(f"{path}, line {broken}: broken JSON ({error.msg}).") from error
+        if isinstance(value, list):
+            yield from ((f"row {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+        line, at = line + text.count("\n", at, end), end
+
+
+def csv_records(text: str, path: Path, expected: tuple[str, ...]) -> Records:
+    """The header is the first line that names an expected column. It shows the separator too."""
+    csv.field_size_limit(2**31 - 1)
+    lines = text.split("\n")
+    headers = (
+        (skipped, separator)
+        for skipped, line in enumerate(lines[:30])
+        for separator in ",\t;|"
+        if {cell.strip(' "').lower() for cell in line.split(separator)} & set(expected)
+    )
+    skipped, separator = next(headers, (0, ""))
+    require(
+        separator,
+        f"{path} has no column named {' or '.join(expected)}. It begins: {text.strip()[:60]!r}",
+    )
+    body = io.StringIO("\n".join(lines[skipped:]))
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
+    line = skipped + 1
+    try:
+        names = [name.strip() for name in next(reader)]
+        named = [name.lower() for name in names if name]
+        require(len(set(named)) == len(named), f"{path}, line {line}: a column is named twice.")
+        line += 1
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if any(cells) and cells != names:
+                require(
+                    not any(cells[len(names) :]),
+                    f"{path}, line {line}: {len(cells)} values for {len(names)} columns. "
+                    f"Put quotes around text that contains {separator!r}.",
+                )
+                padded = zip(names, cells + [""] * len(names), strict=False)
+                yield f"line {line}", {name: cell for name, cell in padded if name}
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: broken quotes ({error}).") from error
+
+
+def parquet_records(path: Path) -> Records:
+    parquet = import_extra("pyarrow.parquet", "parquet")
+    try:
+        rows = parquet.read_table(path).to_pylist()
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is not a whole Parquet file ({describe(error)}).") from error
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def read_rows(file: str, expected: tuple[str, ...]) -> list[Row]:
+    """`expected` names the columns, in lower case, of which a table has at least one."""
+    path = Path(file)
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    if raw.startswith(b"PAR1"):
+        records = parquet_records(path)
+    else:
+        text = decode(raw, path)
+        require(text.strip(), f"{file} is empty.")
+        table = path.suffix.lower() in (".csv", ".tsv") or text.lstrip()[0] not in "[{"
+        is_json = path.suffix.lower() in (".json", ".jsonl") or not table
+        records = json_records(text, path) if is_json else csv_records(text, path, expected)
+    rows = []
+    for where, record in records:
+        require(isinstance(record, dict), f"{file}, {where}: a row must be a JSON object.")
+        if any(value not in (None, "") for value in record.values()):
+            rows.append(Row(record, f"{file}, {where}"))
+    require(rows, f"{file} has no rows.")
+    return rows

@@ -1,0 +1,42 @@
+"""Sample episodes for people to read: in transcripts.jsonl, in TensorBoard and in the terminal."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from shared.language.episodes import Episode
+from shared.logs import cut_log
+
+
+def as_lines(row: dict[str, Any], limit: int) -> str:
+    """Indented, so that Markdown shows it as it is, and with control characters spelled out."""
+    lines = [f"{row['env']}: reward {row['reward']:g}, {row['ending']}"]
+    for message in row["messages"]:
+        text = message["content"]
+        text = text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+        lines.append(f"{message['role']}: {text}")
+    safe = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in "\n".join(lines))
+    return textwrap.indent(safe, "    ", lambda _: True)
+
+
+class Transcripts:
+    def __init__(self, folder: Path, board: Any, step: int) -> None:
+        self.path, self.board = folder / "transcripts.jsonl", board
+        for row in cut_log(self.path, step):
+            self.plot(row)
+
+    def plot(self, row: dict[str, Any]) -> None:
+        self.board.add_text(f"transcripts/{row['pick']}", as_lines(row, 10_000), row["step"])
+
+    def write(self, step: int, episodes: list[Episode]) -> str:
+        """Keep the best and the worst episode. Returns the best, cut to fit a terminal."""
+        ranked, rows = sorted(episodes, key=lambda episode: episode.reward), []
+        for pick, episode in (("best", ranked[-1]), ("worst", ranked[0])):
+            messages = [{"role": role, "content": text} for role, text in episode.transcript]
+            outcome = {"env": episode.env, "reward": episode.reward, "ending": episode.ending}
+            rows.append({"step": step, "pick": pick, **outcome, "messages": messages})
+            self.plot(rows[-1])
+        with self.path.open("a") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        return as_lines(rows[0], 200)

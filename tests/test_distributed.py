@@ -1,0 +1,59 @@
+"""FSDP2 under torchrun, with two CPU processes on gloo."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from helpers import ENVIRON, ROOT, checkpoint, rows, run_main, untimed
+from torch.testing import assert_close
+from two_ranks import one_update
+
+from algos import reinforce_pp_llm as reinforce
+
+
+def torchrun(script, *flags):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    command = [*launcher, "--local-addr", "127.0.0.1", ROOT / script, *map(str, flags)]
+    done = subprocess.run(command, env=ENVIRON, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+def test_two_ranks_make_the_same_update_as_one(tiny):
+    text = {"model": tiny("qwen2"), "micro_batch_tokens": 100}
+    vision = {"model": tiny("qwen2_5_vl"), "env_kwargs": {"images": True}}
+    cases = [
+        {"script": "grpo", **text, "kl_coef": 0.1, "epochs": 2, "activation_checkpointing": True},
+        {"script": "grpo", **text, "micro_batch_tokens": 10_000},  # rank 1 has nothing to do
+        {"script": "reinforce", **text, "lora_rank": 2, "minibatches": 3},
+        {"script": "reinforce", **vision, "micro_batch_tokens": 1, "entropy_coef": 0.1},
+    ]
+    torchrun("tests/two_ranks.py", json.dumps(cases))
+    results = torch.load("results.pt", weights_only=False)
+    for case, (episodes, scalars, weights) in zip(cases, results, strict=True):
+        _, expected_scalars, expected = one_update(case, episodes)
+        assert scalars["losses/grad_norm"] > 0.01 and scalars["checks/ratio_error"] < 1e-4
+        assert scalars == pytest.approx(expected_scalars, abs=1e-4)
+        assert_close(weights, expected, atol=1e-5, rtol=0)
+
+
+def test_a_sharded_run_resumes_on_two_ranks_and_on_one(tiny):
+    script = "algos/reinforce_pp_llm.py"
+    flags = ["--model", tiny("qwen2"), "--env", "toy_tasks:Chatter", "--prompts", 5, "--lr", 0.01]
+    flags += ["--eval-episodes", 1, "--eval-every", 2, "--device", "cpu"]
+    out = torchrun(script, *flags, "--iterations", 4, "--run-dir", "whole")
+    assert out.count("Run folder") == out.count("Finished") == 1
+    torchrun(script, *flags, "--iterations", 2, "--run-dir", "run")
+    torchrun(script, "--resume", "--run-dir", "run", "--iterations", 4, "--device", "cpu")
+    assert untimed("run") == untimed("whole")
+
+    run_main(reinforce, "--resume", "--run-dir", "run", "--iterations", 5, "--device", "cpu")
+    assert [row["charts/episodes"] for row in rows("run")] == [5] * 5
+    assert max(row["checks/ratio_error"] for row in rows("run")) < 1e-4
+    saved = hf.AutoModelForCausalLM.from_pretrained("whole/model")
+    trained = checkpoint("whole")["state"]["policy"]["weights"]
+    assert_close(dict(saved.named_parameters()), trained)

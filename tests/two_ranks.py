@@ -1,0 +1,33 @@
+"""Run under torchrun by test_distributed.py: one update, saved with the episodes it used."""
+
+import json
+import sys
+
+import torch
+from helpers import load_language
+
+from algos import grpo_llm, reinforce_pp_llm
+from shared.language import ranks
+
+
+def one_update(case, episodes=None):
+    """Plain SGD and no clipping, which would hide a wrong scale."""
+    settings = dict(case)
+    script = {"grpo": grpo_llm, "reinforce": reinforce_pp_llm}[settings.pop("script")]
+    torch.manual_seed(0)
+    args, envs, policy = load_language(script, reference=True, max_grad_norm=1e9, **settings)
+    with envs:
+        episodes = episodes or [e for group in envs.sample(policy, 3, 4) for e in group]
+    batch = script.add_advantages(policy, episodes, args)
+    batch = batch if script is grpo_llm else batch[0]
+    optimizer = torch.optim.SGD(policy.parameters(), 0.05)
+    scalars = script.update(policy, optimizer, episodes, batch, args)
+    return episodes, scalars, policy.state_dict()["weights"]
+
+
+if __name__ == "__main__":
+    ranks.setup(grpo_llm.Args(device="cpu"))
+    results = [one_update(case) for case in json.loads(sys.argv[1])]
+    if ranks.rank() == 0:
+        torch.save(results, "results.pt")
+    ranks.leave()
