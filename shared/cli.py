@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import io
 import json
 import math
 import sys
@@ -93,6 +94,8 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
 
 
 def launch(main: Callable[[A], object], args_type: type[A]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main(parse_args(args_type))
     except UserError as error:

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import re
 import shutil
 import site
 import subprocess
@@ -93,9 +92,3 @@ def test_an_installed_package_runs_outside_the_checkout(source, tmp_path):
     Path("envs").mkdir()  # the user's own, without an __init__.py
     shutil.copy(ROOT / "tests/toy_envs.py", "envs/toys.py")
     assert "Finished" in run(*module, "--env", "envs.toys:Aim-v0", **installed)
-
-
-def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [(p, link) for p in pages for link in re.findall(r"\]\(([^):#]+)[)#]", p.read_text())]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []

@@ -6,6 +6,7 @@ import json
 import math
 import numbers
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
@@ -20,12 +21,19 @@ from shared.language.episodes import Message
 from shared.language.tables import Row, read_rows
 
 PROMPT_COLUMNS = ("messages", "prompt", "question")
-NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+NUMBER = (
+    r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3})?"
+)
 
 
 def as_number(text: str) -> Decimal | None:
     found = re.fullmatch(NUMBER, text.strip().rstrip(".%"))
     return Decimal(re.sub("[,$]", "", found[0])) if found else None
+
+
+def ordinary(text: Any) -> str:
+    """With plain digits, spaces and minus signs in place of their typographic forms."""
+    return unicodedata.normalize("NFKC", str(text)).replace("\u2212", "-")
 
 
 def plain(text: str) -> str:
@@ -34,7 +42,7 @@ def plain(text: str) -> str:
 
 def matches_answer(reply: str, row: Row) -> float:
     """The default reward: 1 if the reply's final answer is the row's `answer`, else 0."""
-    reply = reply.replace("\u2212", "-")
+    reply = ordinary(reply)
     boxed = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", reply)
     if "####" in reply:
         final = reply.rpartition("####")[2]
@@ -47,7 +55,7 @@ def matches_answer(reply: str, row: Row) -> float:
     words = plain(re.split("(?i)answer is|answer:", final)[-1])
 
     for answer in row["answer"] if isinstance(row["answer"], list) else [row["answer"]]:
-        expected = str(answer).rpartition("####")[2].strip().replace("\u2212", "-")
+        expected = ordinary(answer).rpartition("####")[2].strip()
         # A comma that cannot be separating thousands is a decimal comma.
         value = as_number(expected)
         value = as_number(expected.replace(",", ".", 1)) if value is None else value

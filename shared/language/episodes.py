@@ -65,7 +65,7 @@ def stack_episodes(episodes: list[Episode], device: torch.device) -> dict[str, T
     log_prob = pad_sequence([torch.tensor(e.log_probs) for e in episodes], batch_first=True)
     lengths = torch.tensor([len(e.sampled) for e in episodes])
     mask = torch.arange(log_prob.shape[1]) < lengths[:, None]
-    reward = torch.tensor([e.reward for e in episodes])
+    reward = torch.tensor([e.reward for e in episodes], dtype=torch.float32)
     return {"reward": reward.to(device), "log_prob": log_prob.to(device), "mask": mask.to(device)}
 
 

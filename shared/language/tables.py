@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,9 @@ def decode(raw: bytes, path: Path) -> str:
             raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
         print(f"{path} is not UTF-8: reading it as Windows-1252.")
     require("\0" not in text, f"{path} is not text. Use JSON Lines, JSON, CSV, TSV or Parquet.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)  # pasted from a chat
+    return fenced[1] if fenced else text
 
 
 def json_records(text: str, path: Path) -> Records:

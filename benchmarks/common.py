@@ -1,0 +1,85 @@
+"""What the benchmarks share: fresh processes, run folders, tables and saved results."""
+
+import json
+import multiprocessing
+import os
+import platform
+import resource
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from shared.hardware import cores
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = ("torch", "gymnasium", "mujoco", "transformers", "stable-baselines3", "trl")
+
+
+def measured(function: Callable[..., dict], *arguments: Any) -> dict[str, float]:
+    with redirect_stdout(sys.stderr):
+        result = function(*arguments)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return result | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
+
+
+def in_fresh_process(function: Callable[..., dict], *arguments: Any) -> dict[str, float]:
+    """The function's result, with the peak resident memory of the process that ran it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measured, function, *arguments).result()
+
+
+def run_script(script: str, *flags: Any) -> str:
+    command = [sys.executable, str(ROOT / "algos" / f"{script}.py"), *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+    return done.stdout
+
+
+def train(script: str, folder: Path, *flags: Any) -> list[dict[str, float]]:
+    """A run's metrics. If the folder holds a run already, that is finished instead."""
+    resume = ["--resume"] if (folder / "config.json").exists() else []
+    run_script(script, *flags, "--run-dir", folder, *resume)
+    return read_metrics(folder)
+
+
+def read_metrics(folder: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def machine() -> dict[str, Any]:
+    cpu = platform.processor()
+    with suppress(OSError, IndexError):
+        cpu = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
+    versions = {}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    describe = ["git", "-C", str(ROOT), "rev-parse", "--short", "HEAD"]
+    commit = subprocess.run(describe, capture_output=True, text=True).stdout.strip()
+    return {"cpu": cpu, "cores": cores(), "commit": commit, **versions}
+
+
+def warn_if_busy() -> None:
+    if os.getloadavg()[0] > 0.5 * cores():
+        print("warning: this machine has been busy, and timings need an idle one", file=sys.stderr)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
+
+
+def save_results(path: Path | None, results: list[dict[str, Any]]) -> None:
+    """As JSON, one result a line."""
+    print(machine())
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lines = ",\n".join(map(json.dumps, results))
+        path.write_text(f'{{"machine": {json.dumps(machine())}, "results": [\n{lines}\n]}}\n')

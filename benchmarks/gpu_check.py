@@ -1,0 +1,148 @@
+"""Every script briefly on CUDA: against the CPU, eager, compiled, and resumed on the CPU.
+
+    python benchmarks/gpu_check.py
+
+It downloads nothing: the language model is a tiny random stand-in. `--device cpu` rehearses the
+check itself. The exit status is 1 if anything fails.
+"""
+
+import copy
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import transformers as hf
+import tyro
+from common import print_table, read_metrics
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from algos import grpo_llm, ppo_mujoco, reinforce_pp_llm
+from shared.errors import UserError
+from shared.hardware import choose_device, compiled
+from shared.language.policy import Policy
+from shared.language.rollouts import TextEnvs
+
+CPU = torch.device("cpu")
+
+
+def compare(reference: list[Any], other: list[Any], tolerance: float) -> str:
+    """Two lists of parameters, by their gradients."""
+    a, b = (torch.cat([p.grad.flatten().cpu() for p in side]) for side in (reference, other))
+    gap = ((a - b).norm() / a.norm()).item()
+    assert gap < tolerance, f"the gradient differs from the CPU's by {gap:.1e}"
+    return f"gradient within {gap:.0e} of the CPU's"
+
+
+def ppo_gradient(device: torch.device, env: str, compile: bool) -> str:
+    ppo, args = ppo_mujoco, ppo_mujoco.Args(env=env, env_workers=1)
+    with ppo.make_envs(args) as envs:
+        agent = ppo.Agent(envs.obs_size, envs.action_size, envs.discrete, args)
+        batch = ppo.rollout(agent, envs, args.num_steps, CPU)
+    twin, loss_fn = copy.deepcopy(agent).to(device), ppo.ppo_loss
+    sides = [
+        (agent, CPU, loss_fn),
+        (twin, device, compiled(loss_fn, device) if compile else loss_fn),
+    ]
+    for model, where, function in sides:
+        moved = {name: x.to(where) for name, x in batch.items()}
+        samples = ppo.add_advantages(model, moved, moved["reward"], args)
+        flat = {name: x.flatten(0, 1) for name, x in samples.items()}
+        for _ in range(4):  # a CUDA graph is replayed only from the third call on
+            model.zero_grad()
+            function(model, flat, args)[0].backward()
+    return compare(list(agent.parameters()), list(twin.parameters()), 1e-3)
+
+
+def language_gradient(device: torch.device, script: Any, args: Any) -> str:
+    with TextEnvs(args) as envs:
+        policies = [
+            Policy(replace(args, precision="fp32"), envs.chat, CPU, reference=True),
+            Policy(args, envs.chat, device, reference=True),
+        ]
+        groups = envs.sample(policies[1], args.prompts, args.group_size)
+    episodes = [episode for group in groups for episode in group]
+    for number, episode in enumerate(episodes):  # a random model earns nothing of its own
+        episode.rewards = [number % 3]
+    for policy in policies:
+        batch = script.add_advantages(policy, episodes, args)
+        script.backward(policy, episodes, batch[0] if isinstance(batch, tuple) else batch, args)
+    tolerance = 1e-3 if args.precision == "fp32" else 0.1
+    return compare(policies[0].parameters(), policies[1].parameters(), tolerance)
+
+
+def train_and_resume(script: Any, args: Any, length: str, tolerance: float) -> str:
+    """Train on the device, go on for as long again on the CPU, then evaluate on the device."""
+    with tempfile.TemporaryDirectory() as folder:
+        args = replace(args, run_dir=folder)
+        script.main(args)
+        first = read_metrics(Path(folder))
+        script.main(replace(args, resume=True, device="cpu", **{length: 2 * getattr(args, length)}))
+        rows = read_metrics(Path(folder))
+        script.main(replace(args, eval=True, eval_episodes=2))
+    error = max(row["checks/ratio_error"] for row in rows)
+    assert len(rows) == 2 * len(first) and error < tolerance, f"ratio error {error:.1e}"
+    here, cpu = (median(r["charts/SPS"] for r in part) for part in (first, rows[len(first) :]))
+    return f"{here:,.0f}/s, then {cpu:,.0f}/s on the CPU; ratio error {error:.0e}"
+
+
+def save_tiny_model(folder: str) -> None:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": len(tokenizer)}
+    hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model("qwen2", **sizes)).save_pretrained(
+        folder
+    )
+    tokenizer.save_pretrained(folder)
+
+
+def checks(device: torch.device, model: str) -> dict[str, Callable[[], str]]:
+    found: dict[str, Callable[[], str]] = {}
+    for env, compile in (("Hopper", False), ("Hopper", True), ("CartPole", False)):
+        name = f"ppo_mujoco, {env}, {'compiled' if compile else 'eager'}"
+        control = ppo_mujoco.Args(env, total_steps=20_480, device=str(device), compile=compile)
+        found[f"{name}: gradient"] = partial(ppo_gradient, device, env, compile)
+        found[f"{name}: run"] = partial(train_and_resume, ppo_mujoco, control, "total_steps", 1e-3)
+    for script in (grpo_llm, reinforce_pp_llm):
+        for precision, tolerance in (("fp32", 1e-3), ("bf16", 0.2)):
+            name = f"{script.__name__.removeprefix('algos.')}, {precision}"
+            args = script.Args(model, env=["compare", "pick_tool"], device=str(device))
+            args = replace(args, iterations=3, eval_episodes=4, kl_coef=0.01, entropy_coef=0.01)
+            args = replace(args, precision=precision, activation_checkpointing=precision == "bf16")
+            found[f"{name}: gradient"] = partial(language_gradient, device, script, args)
+            found[f"{name}: run"] = partial(train_and_resume, script, args, "iterations", tolerance)
+    return found
+
+
+def main(device: str = "cuda") -> None:
+    try:
+        chosen = choose_device(device)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    table = []
+    with tempfile.TemporaryDirectory() as model, redirect_stdout(sys.stderr):
+        torch.manual_seed(0)
+        save_tiny_model(model)
+        for name, check in checks(chosen, model).items():
+            try:
+                table.append([name, "ok", check()])
+            except Exception as error:
+                traceback.print_exc()
+                table.append([name, "FAILED", repr(error)[:100]])
+    print(torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else "A rehearsal on the CPU")
+    print_table(["Check", "Result", "Detail"], table)
+    sys.exit(any(row[1] != "ok" for row in table))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

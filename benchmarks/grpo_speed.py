@@ -1,0 +1,192 @@
+"""GRPO against TRL's GRPOTrainer: seconds a step and peak memory, and one gradient compared.
+
+    python benchmarks/grpo_speed.py --gsm8k train.jsonl
+
+Both sides get the same model in float32, the same prompts in the same order, the same reward and
+4 prompts x 8 samples. TRL's activation checkpointing is off, which is its faster setting.
+GSM8K: github.com/openai/grade-school-math, grade_school_math/data/train.jsonl.
+"""
+
+import itertools
+import json
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+import tyro
+from common import (
+    in_fresh_process,
+    print_table,
+    read_metrics,
+    save_results,
+    warn_if_busy,
+)
+
+from algos import grpo_llm as grpo
+from envs.compare import Compare
+from shared.errors import import_extra
+from shared.language.chat import tidy
+from shared.language.data_task import matches_answer
+from shared.language.policy import Policy
+from shared.language.rollouts import TextEnvs
+from shared.language.tables import Row
+
+
+def ours(args: grpo.Args) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        grpo.main(replace(args, run_dir=folder))
+        first, *timed = read_metrics(Path(folder))
+    return {
+        "seconds": (timed[-1]["seconds"] - first["seconds"]) / len(timed),
+        "tokens": mean(row["charts/episodic_length"] for row in timed),
+        "flat_groups": mean(row["charts/flat_groups"] for row in timed),
+    }
+
+
+def trl_trainer(args: grpo.Args, folder: str, reward: Any = None, **options: Any) -> Any:
+    """A GRPOTrainer that will meet the problems of `args` in the order that we do."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    envs, rows = TextEnvs(args), []
+    for index in range(args.iterations * args.prompts):
+        task, seed = envs.train[index]
+        env = task.make()
+        prompt = envs.chat.render(tidy(env.reset(seed=seed)[0])) + (args.prefill or "")
+        rows.append({"prompt": prompt, "answer": env.row["answer"]})
+
+    def correct(completions: list[str], answer: list[str], **_: Any) -> list[float | None]:
+        pairs = zip(completions, answer, strict=True)
+        return [matches_answer(reply, Row({"answer": right})) for reply, right in pairs]
+
+    config = GRPOConfig(
+        folder,
+        model_init_kwargs={"dtype": torch.float32},
+        per_device_train_batch_size=args.prompts * args.group_size,
+        num_generations=args.group_size,
+        max_completion_length=args.max_new_tokens,
+        learning_rate=args.lr,
+        max_steps=args.iterations,
+        shuffle_dataset=False,
+        bf16=False,
+        activation_checkpointing=False,
+        use_cpu=True,
+        save_strategy="no",
+        report_to="none",
+        logging_steps=1,
+        disable_tqdm=True,
+        **options,
+    )
+    return GRPOTrainer(args.model, reward or correct, config, Dataset.from_list(rows))
+
+
+def theirs(args: grpo.Args) -> dict[str, float]:
+    from transformers import TrainerCallback
+
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(time.perf_counter())
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trl_trainer(args, folder)
+        trainer.add_callback(Clock())
+        trainer.train()
+    lengths = [row["completions/mean_length"] for row in trainer.state.log_history[1:-1]]
+    return {"seconds": (ends[-1] - ends[0]) / (len(ends) - 1), "tokens": mean(lengths)}
+
+
+def gradient_gap(args: grpo.Args) -> dict[str, float]:
+    """We sample a batch and TRL's own first training step is fed it. Both take the gradient."""
+    from transformers import TrainerCallback
+
+    with TextEnvs(args) as envs:
+        policy = Policy(args, envs.chat, torch.device("cpu"), reference=False)
+        episodes, _ = grpo.rollout(policy, envs, args)
+    grpo.backward(policy, episodes, grpo.add_advantages(policy, episodes, args), args)
+
+    def replay(*_: Any) -> dict[str, Any]:
+        prompts = [e.tokens[: e.sampled[0]] for e in episodes]
+        replies = [e.tokens[e.sampled[0] :] for e in episodes]
+        return {"prompt_ids": prompts, "completion_ids": replies, "logprobs": None}
+
+    def reward(**_: Any) -> list[float]:
+        return [episode.reward for episode in episodes]
+
+    squares = torch.zeros(2)
+
+    class Compared(TrainerCallback):
+        def on_pre_optimizer_step(self, *_: Any, **kwargs: Any) -> None:
+            for name, parameter in kwargs["model"].named_parameters():
+                gap = parameter.grad - policy.trainable[name].grad
+                squares.add_(torch.stack([gap.square().sum(), parameter.grad.square().sum()]))
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trl_trainer(replace(args, iterations=1), folder, reward, max_grad_norm=0.0)
+        trainer.rollout_func = replay
+        trainer.add_callback(Compared())
+        trainer.train()
+    gap, norm = squares.sqrt().tolist()
+    return {"relative_gap": gap / norm, "gradient_norm": norm}
+
+
+def write_comparisons(path: Path) -> str:
+    env = Compare()
+    with path.open("w") as file:
+        for seed in range(200):
+            print(
+                json.dumps({"messages": env.reset(seed=seed)[0], "answer": env.answer}), file=file
+            )
+    return str(path)
+
+
+def main(gsm8k: Path | None = None, steps: int = 3, save: Path | None = None) -> None:
+    """`steps` are timed, after one that warms up."""
+    import_extra("trl", "bench")
+    warn_if_busy()
+    base = grpo.Args(prompts=4, group_size=8, lr=1e-6, iterations=steps + 1, device="cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_comparisons(Path(folder, "compare.jsonl"))
+        short = replace(base, data=data, prefill=Compare.prefill, max_new_tokens=4)
+        works = {"compare, 4 new tokens": short}
+        if gsm8k:
+            works["GSM8K, 64 new tokens"] = replace(base, data=str(gsm8k), max_new_tokens=64)
+
+        results: list[dict[str, Any]] = []
+        for (work, args), skip in itertools.product(works.items(), (None, False, True)):
+            if skip is None:
+                side, result = "TRL", in_fresh_process(theirs, args)
+                peer = result["seconds"]
+            else:
+                side = f"plainrl, skipping {'on' if skip else 'off'}"
+                result = in_fresh_process(ours, replace(args, skip_zero_gradients=skip))
+            results.append(
+                {"work": work, "side": side, **result, "ratio": peer / result["seconds"]}
+            )
+        check = in_fresh_process(gradient_gap, short)
+
+    formats = {"work": "{}", "side": "{}", "seconds": "{:.2f}", "ratio": "{:.1f}x"}
+    formats |= {"peak_gb": "{:.1f} GB", "tokens": "{:.1f}", "flat_groups": "{:.0%}"}
+    print_table(
+        [
+            "Work",
+            "Trainer",
+            "s a step",
+            "Faster by",
+            "Peak memory",
+            "Tokens a reply",
+            "Flat groups",
+        ],
+        [[form.format(r[k]) if k in r else "" for k, form in formats.items()] for r in results],
+    )
+    print(f"|our gradient - TRL's| / |TRL's| on one batch: {check['relative_gap']:.1e}")
+    save_results(save, [*results, check])
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
