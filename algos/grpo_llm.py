@@ -12,7 +12,7 @@ Where we depart from the paper:
 
     python algos/grpo_llm.py
     Dr. GRPO:  --no-scale-by-std --reduction constant
-    DAPO:      --clip-high 0.28 --resample-rounds 10
+    DAPO:      --clip-high 0.28 --resample-rounds 10 --minibatches 4
 
 Shapes: P problems, G episodes a group, N = P x G episodes, T sampled tokens in the longest.
 """
@@ -82,7 +82,7 @@ class Args:
     clip: Positive = 0.2
     """How far a probability ratio may move from 1 and still be rewarded."""
     clip_high: Positive | None = None
-    """A different limit for rising ratios. Default: --clip."""
+    """A different limit for rising ratios. Default: --clip. Needs several steps a batch."""
     kl_coef: Weight = 0.0
     """Weight of the KL loss, which ties the policy to the model it started as."""
     kl_estimator: Literal["k2", "k3"] = "k3"
@@ -103,7 +103,7 @@ class Args:
     eval_data: str | None = None
     """Held-out problems, in the form of --data."""
     eval_episodes: Count | None = None
-    """Held-out problems to score. Default: all of --eval-data, or 128."""
+    """Held-out problems to score. Default: all of --eval-data, or 128 of an --env."""
     eval_every: Whole = 20
     """Iterations between held-out scores. 0 turns them off."""
     checkpoint_every: Count = 20
@@ -170,7 +170,7 @@ def kl_estimate(gap: Tensor, estimator: str) -> Tensor:
 def token_loss(log_prob: Tensor, entropy: Tensor, batch: Batch, args: Args) -> Tensor:
     """The loss at each token, [N, T]."""
     # Padding is zeroed before exp, since masking afterwards would turn infinity into NaN.
-    log_ratio = torch.where(batch["mask"], log_prob - batch["log_prob"], 0)
+    log_ratio = torch.where(batch["mask"], log_prob - batch["old_log_prob"], 0)
     ratio = log_ratio.clamp(max=20).exp()
     loss = clipped_policy_loss(ratio, batch["advantage"], args.clip, args.clip_high or args.clip)
     if args.kl_coef:
@@ -179,20 +179,29 @@ def token_loss(log_prob: Tensor, entropy: Tensor, batch: Batch, args: Args) -> T
     return torch.where(batch["mask"], loss - args.entropy_coef * entropy, 0)
 
 
+def has_gradient(batch: Batch, args: Args) -> Tensor:
+    """Which episodes can move the weights, [N]. If you add a term to the loss, add it here."""
+    return batch["advantage"].any(dim=1) | bool(args.kl_coef or args.entropy_coef)
+
+
 def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor]:
     """What one optimiser step's tokens say about the health of the update."""
-    mask, high = batch["mask"], args.clip_high or args.clip
+    high = args.clip_high or args.clip
     ratio = log_ratio.clamp(max=20).exp()
-    per_token = {
+    of_update = {
         "losses/policy_loss": clipped_policy_loss(ratio, batch["advantage"], args.clip, high),
-        "losses/entropy": -batch["log_prob"],
         "losses/approx_kl": ratio - 1 - log_ratio,
         "losses/clipfrac": ((ratio < 1 - args.clip) | (ratio > 1 + high)).float(),
     }
+    of_sampler = {"losses/entropy": -batch["old_log_prob"]}
     if args.kl_coef:
-        gap = batch["log_prob"] - batch["reference_log_prob"]
-        per_token["losses/reference_kl"] = kl_estimate(gap, "k3")
-    return {name: values[mask].mean() for name, values in per_token.items()}
+        gap = batch["old_log_prob"] - batch["reference_log_prob"]
+        of_sampler["losses/reference_kl"] = kl_estimate(gap, "k3")
+    trained = batch["mask"] & has_gradient(batch, args)[:, None]  # other ratios may be unknown
+    return {
+        **{name: x[trained].sum() / trained.sum().clamp(min=1) for name, x in of_update.items()},
+        **{name: x[batch["mask"]].mean() for name, x in of_sampler.items()},
+    }
 
 
 # ---- Rollout ----
@@ -215,7 +224,7 @@ def rollout(policy: Policy, envs: TextEnvs, args: Args) -> tuple[list[Episode], 
 
 def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch:
     """What the loss needs from a rollout."""
-    batch = stack_episodes(episodes, policy.device)  # reward [N]; log_prob and mask [N, T]
+    batch = stack_episodes(episodes, policy.device)  # reward [N]; old_log_prob, mask [N, T]
     if args.kl_coef:
         batch["reference_log_prob"] = policy.reference_log_probs(episodes)
     advantage = group_advantages(batch["reward"].view(-1, args.group_size), args.scale_by_std)
@@ -224,11 +233,6 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
 
 
 # ---- Update ----
-
-
-def has_gradient(batch: Batch, args: Args) -> Tensor:
-    """Which episodes can move the weights, [N]. If you add a term to the loss, add it here."""
-    return batch["advantage"].any(dim=1) | bool(args.kl_coef or args.entropy_coef)
 
 
 def backward(policy: Policy, episodes: list[Episode], batch: Batch, args: Args) -> Tensor:
@@ -240,11 +244,11 @@ def backward(policy: Policy, episodes: list[Episode], batch: Batch, args: Args) 
         rows = has_gradient(batch, args).nonzero().flatten().tolist() or [0]
 
     log_ratio = torch.zeros_like(weight)
-    for piece in policy.micro_batches(episodes, rows):
+    for piece in policy.micro_batches(episodes, rows):  # some of `rows`; none, on an idle GPU
         micro = {name: values[piece] for name, values in batch.items()}
         log_prob, entropy = policy.log_probs(episodes, piece, entropy=args.entropy_coef > 0)
         (token_loss(log_prob, entropy, micro, args) * weight[piece]).sum().backward()
-        log_ratio[piece] = torch.where(micro["mask"], log_prob.detach() - micro["log_prob"], 0)
+        log_ratio[piece] = torch.where(micro["mask"], log_prob.detach() - micro["old_log_prob"], 0)
     return sum_over_ranks(log_ratio)  # under torchrun, each rank took some of the pieces
 
 

@@ -198,12 +198,12 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | N
 def ppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]:
     """The loss to minimise, and its ingredients for the logs."""
     policy = agent.policy(agent.actor(minibatch["obs"]))
-    log_ratio = policy.log_prob(minibatch["action"]) - minibatch["log_prob"]  # [B]
+    log_ratio = policy.log_prob(minibatch["action"]) - minibatch["old_log_prob"]  # [B]
     ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn every gradient into NaN
     value = agent.value(minibatch["obs"])  # [B]
 
     actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], args.clip)
-    critic_loss = value_loss(value, minibatch["value"], minibatch["target"], args.value_clip)
+    critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
     entropy = policy.entropy().mean()
     loss = actor_loss + args.value_coef * critic_loss - args.entropy_coef * entropy
     return loss, {
@@ -214,17 +214,19 @@ def ppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     }
 
 
-def diagnostics(record: Batch, batch: Batch, clip: float) -> dict[str, Tensor]:
+def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Tensor]:
     """What one epoch's minibatches say about the health of the update."""
-    log_ratio, target = record["log_ratio"], batch["target"]
+    parts = {name: torch.stack([step[name] for step in record]) for name in record[0]}
+    log_ratio, target = parts["log_ratio"], batch["target"]
+    unexplained = (target - batch["old_value"]).var() / (target.var() + 1e-8)
     return {
-        "losses/policy_loss": record["policy_loss"].mean(),
-        "losses/value_loss": record["value_loss"].mean(),
-        "losses/entropy": record["entropy"].mean(),
+        "losses/policy_loss": parts["policy_loss"].mean(),
+        "losses/value_loss": parts["value_loss"].mean(),
+        "losses/entropy": parts["entropy"].mean(),
         "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
         "losses/old_approx_kl": -log_ratio.mean(),
         "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
-        "losses/explained_variance": 1 - (target - batch["value"]).var() / (target.var() + 1e-8),
+        "losses/explained_variance": 1 - unexplained,
     }
 
 
@@ -239,12 +241,13 @@ def rollout(agent: Agent, envs: VectorEnv, num_steps: int, device: torch.device)
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
         output = agent.actor(agent.normalizer(raw_obs))  # [N, A]
         action = agent.policy(output).sample()
-        # The environment gets a scaled and clipped copy. We keep and score the sample itself.
-        outcome = envs.step(action.cpu().numpy())
-        buffer.add(raw_obs=raw_obs, output=output, action=action, **outcome)
+        buffer.add(output=output, drawn=action.clone())  # the record that ratios start from
+        # The environment gets a scaled and clipped copy. We train on the sample itself.
+        outcome = envs.step(action.cpu().numpy())  # reward, next_obs, terminated, truncated, first
+        buffer.add(raw_obs=raw_obs, action=action, **outcome)
 
     batch = buffer.stack(device)  # [T, N, ...]
-    batch["log_prob"] = agent.policy(batch["output"]).log_prob(batch["action"])
+    batch["old_log_prob"] = agent.policy(batch["output"]).log_prob(batch["drawn"])
     return batch
 
 
@@ -261,8 +264,8 @@ def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Ba
     return {
         "obs": obs,
         "action": batch["action"],
-        "log_prob": batch["log_prob"],
-        "value": value,
+        "old_log_prob": batch["old_log_prob"],
+        "old_value": value,
         "target": target,
         "advantage": advantage,
     }
@@ -277,20 +280,20 @@ def update(
     parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
-        log_prob = agent.policy(agent.actor(batch["obs"])).log_prob(batch["action"])
-        ratio_error = (log_prob - batch["log_prob"]).abs().max()
+        ratio_error = ppo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
 
     for _ in range(args.epochs):
-        record = RolloutBuffer()
+        record = []
         for minibatch in minibatches(batch, args.minibatch_size):
             optimizer.zero_grad()
             loss, parts = loss_fn(agent, minibatch, args)
             loss.backward()
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
-            record.add(**{name: part.detach().clone() for name, part in parts.items()})
+            # Copies, because a CUDA graph writes its next outputs to the same memory.
+            record.append({name: part.detach().clone() for name, part in parts.items()})
 
-        stats = diagnostics(record.stack(ratio_error.device), batch, args.clip)
+        stats = diagnostics(record, batch, args.clip)
         stats["checks/ratio_error"] = ratio_error
         # Reading a number makes the CPU wait for the GPU, so read them all at once.
         scalars = dict(zip(stats, torch.stack(list(stats.values())).tolist(), strict=True))
@@ -312,20 +315,19 @@ def main(args: Args) -> None:
             return
 
         optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
-        rewards = RewardNormalizer(args.num_envs, args.gamma).to(device)
+        reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
         loss_fn = compiled(ppo_loss, device) if args.compile else ppo_loss
         iterations = args.total_steps // (args.num_envs * args.num_steps)
 
-        with Run(
-            args, iterations, agent=agent, optimizer=optimizer, rewards=rewards, envs=envs
-        ) as run:
+        saved = {"agent": agent, "optimizer": optimizer, "reward_normalizer": reward_normalizer}
+        with Run(args, iterations, envs=envs, **saved) as run:
             for iteration in run:
                 lr = args.lr * (1 - iteration / iterations) if args.anneal_lr else args.lr
                 optimizer.param_groups[0]["lr"] = lr
 
                 batch = rollout(agent, envs, args.num_steps, device)
-                rewards.update(batch["reward"], batch["first"])
-                samples = add_advantages(agent, batch, rewards(batch["reward"]), args)
+                reward_normalizer.update(batch["reward"], batch["first"])
+                samples = add_advantages(agent, batch, reward_normalizer(batch["reward"]), args)
                 scalars = update(agent, optimizer, samples, args, loss_fn)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 agent.normalizer.update(batch["raw_obs"])

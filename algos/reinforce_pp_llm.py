@@ -8,7 +8,7 @@ turns: returns run across them, and only tokens that the model sampled are train
 Paper: Hu et al. 2025, arxiv.org/abs/2501.03262. The equations: docs/reinforce_pp.md.
 
 Where we depart from the paper:
-- A batch whose rewards are all equal is centred but not scaled.
+- A batch whose rewards are all equal gets zero advantages.
 
     python algos/reinforce_pp_llm.py
     With a group baseline:  --group-baseline --prompts 8 --group-size 8
@@ -97,7 +97,7 @@ class Args:
     eval_data: str | None = None
     """Held-out problems, in the form of --data."""
     eval_episodes: Count | None = None
-    """Held-out problems to score. Default: all of --eval-data, or 128."""
+    """Held-out problems to score. Default: all of --eval-data, or 128 of an --env."""
     eval_every: Whole = 20
     """Iterations between held-out scores. 0 turns them off."""
     checkpoint_every: Count = 20
@@ -139,10 +139,10 @@ def token_returns(reward: Tensor, penalty: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, reward[:, None] - penalty_to_go, 0)
 
 
-def whiten(returns: Tensor, mask: Tensor, scale: bool = True) -> Tensor:
+def whiten(returns: Tensor, mask: Tensor) -> Tensor:
     """Zero mean and unit variance over all the sampled tokens of the batch."""
     std, mean = torch.std_mean(returns[mask], correction=0)
-    return torch.where(mask, (returns - mean) / (std + 1e-8 if scale else 1), 0)
+    return torch.where(mask, (returns - mean) / (std + 1e-8), 0)
 
 
 def token_weights(mask: Tensor) -> Tensor:
@@ -159,7 +159,7 @@ def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor
 def token_loss(log_prob: Tensor, entropy: Tensor, batch: Batch, args: Args) -> Tensor:
     """The loss at each token, [N, T]."""
     # Padding is zeroed before exp, since masking afterwards would turn infinity into NaN.
-    log_ratio = torch.where(batch["mask"], log_prob - batch["log_prob"], 0)
+    log_ratio = torch.where(batch["mask"], log_prob - batch["old_log_prob"], 0)
     ratio = log_ratio.clamp(max=20).exp()
     loss = clipped_policy_loss(ratio, batch["advantage"], args.clip)
     if args.kl_coef and args.kl_in == "loss":
@@ -168,20 +168,29 @@ def token_loss(log_prob: Tensor, entropy: Tensor, batch: Batch, args: Args) -> T
     return torch.where(batch["mask"], loss - args.entropy_coef * entropy, 0)
 
 
+def has_gradient(batch: Batch, args: Args) -> Tensor:
+    """Which episodes can move the weights, [N]. If you add a term to the loss, add it here."""
+    kl_loss = args.kl_coef and args.kl_in == "loss"
+    return batch["advantage"].any(dim=1) | bool(kl_loss or args.entropy_coef)
+
+
 def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor]:
     """What one optimiser step's tokens say about the health of the update."""
-    mask = batch["mask"]
     ratio = log_ratio.clamp(max=20).exp()
-    per_token = {
+    of_update = {
         "losses/policy_loss": clipped_policy_loss(ratio, batch["advantage"], args.clip),
-        "losses/entropy": -batch["log_prob"],
         "losses/approx_kl": ratio - 1 - log_ratio,
         "losses/clipfrac": ((ratio - 1).abs() > args.clip).float(),
     }
+    of_sampler = {"losses/entropy": -batch["old_log_prob"]}
     if args.kl_coef:
-        gap = batch["log_prob"] - batch["reference_log_prob"]
-        per_token["losses/reference_kl"] = (-gap).clamp(max=20).expm1() + gap
-    return {name: values[mask].mean() for name, values in per_token.items()}
+        gap = batch["old_log_prob"] - batch["reference_log_prob"]
+        of_sampler["losses/reference_kl"] = (-gap).clamp(max=20).expm1() + gap
+    trained = batch["mask"] & has_gradient(batch, args)[:, None]  # other ratios may be unknown
+    return {
+        **{name: x[trained].sum() / trained.sum().clamp(min=1) for name, x in of_update.items()},
+        **{name: x[batch["mask"]].mean() for name, x in of_sampler.items()},
+    }
 
 
 # ---- Rollout ----
@@ -195,30 +204,24 @@ def rollout(policy: Policy, envs: TextEnvs, args: Args) -> list[Episode]:
 
 def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> tuple[Batch, bool]:
     """What the loss needs from a rollout, and whether its rewards were all the same."""
-    batch = stack_episodes(episodes, policy.device)  # reward [N]; log_prob and mask [N, T]
-    reward, penalty = batch["reward"], torch.zeros_like(batch["log_prob"])
+    batch = stack_episodes(episodes, policy.device)  # reward [N]; old_log_prob, mask [N, T]
+    reward, penalty = batch["reward"], torch.zeros_like(batch["old_log_prob"])
     if args.kl_coef:
         batch["reference_log_prob"] = policy.reference_log_probs(episodes)
         if args.kl_in == "reward":
-            penalty = args.kl_coef * (batch["log_prob"] - batch["reference_log_prob"])
+            penalty = args.kl_coef * (batch["old_log_prob"] - batch["reference_log_prob"])
     if args.group_baseline:
         reward = subtract_group_mean(reward.view(-1, args.group_size)).flatten()
 
-    # With equal rewards only the small penalties differ. Scaled to unit variance, they would
-    # pull the policy back to the reference as hard as any reward pulls it forward.
+    advantage = whiten(token_returns(reward, penalty, batch["mask"]), batch["mask"])
+    # With equal rewards only the small penalties differ. Whitened, they would move the policy
+    # as far as any reward does, even where they are no more than rounding errors.
     flat = bool(reward.max() == reward.min())
-    returns = token_returns(torch.zeros_like(reward) if flat else reward, penalty, batch["mask"])
-    batch["advantage"] = whiten(returns, batch["mask"], scale=not flat)
+    batch["advantage"] = torch.zeros_like(advantage) if flat else advantage
     return batch, flat
 
 
 # ---- Update ----
-
-
-def has_gradient(batch: Batch, args: Args) -> Tensor:
-    """Which episodes can move the weights, [N]. If you add a term to the loss, add it here."""
-    kl_loss = args.kl_coef and args.kl_in == "loss"
-    return batch["advantage"].any(dim=1) | bool(kl_loss or args.entropy_coef)
 
 
 def backward(policy: Policy, episodes: list[Episode], batch: Batch, args: Args) -> Tensor:
@@ -230,11 +233,11 @@ def backward(policy: Policy, episodes: list[Episode], batch: Batch, args: Args) 
         rows = has_gradient(batch, args).nonzero().flatten().tolist() or [0]
 
     log_ratio = torch.zeros_like(weight)
-    for piece in policy.micro_batches(episodes, rows):
+    for piece in policy.micro_batches(episodes, rows):  # some of `rows`; none, on an idle GPU
         micro = {name: values[piece] for name, values in batch.items()}
         log_prob, entropy = policy.log_probs(episodes, piece, entropy=args.entropy_coef > 0)
         (token_loss(log_prob, entropy, micro, args) * weight[piece]).sum().backward()
-        log_ratio[piece] = torch.where(micro["mask"], log_prob.detach() - micro["log_prob"], 0)
+        log_ratio[piece] = torch.where(micro["mask"], log_prob.detach() - micro["old_log_prob"], 0)
     return sum_over_ranks(log_ratio)  # under torchrun, each rank took some of the pieces
 
 

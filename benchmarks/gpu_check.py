@@ -34,11 +34,12 @@ CPU = torch.device("cpu")
 
 
 def compare(reference: list[Any], other: list[Any], tolerance: float) -> str:
-    """Two lists of parameters, by their gradients."""
-    a, b = (torch.cat([p.grad.flatten().cpu() for p in side]) for side in (reference, other))
-    gap = ((a - b).norm() / a.norm()).item()
-    assert gap < tolerance, f"the gradient differs from the CPU's by {gap:.1e}"
-    return f"gradient within {gap:.0e} of the CPU's"
+    """Two lists of parameters, by the gradient that differs most."""
+    floor = 1e-3 * max(p.grad.norm() for p in reference)  # some are zero but for rounding
+    pairs = zip(reference, other, strict=True)
+    gap = max((a.grad - b.grad.cpu()).norm() / (a.grad.norm() + floor) for a, b in pairs).item()
+    assert gap < tolerance, f"a gradient differs from the CPU's by {gap:.1e}"
+    return f"gradients within {gap:.0e} of the CPU's"
 
 
 def ppo_gradient(device: torch.device, env: str, compile: bool) -> str:
@@ -46,18 +47,18 @@ def ppo_gradient(device: torch.device, env: str, compile: bool) -> str:
     with ppo.make_envs(args) as envs:
         agent = ppo.Agent(envs.obs_size, envs.action_size, envs.discrete, args)
         batch = ppo.rollout(agent, envs, args.num_steps, CPU)
-    twin, loss_fn = copy.deepcopy(agent).to(device), ppo.ppo_loss
-    sides = [
-        (agent, CPU, loss_fn),
-        (twin, device, compiled(loss_fn, device) if compile else loss_fn),
-    ]
-    for model, where, function in sides:
+    with torch.no_grad():  # away from the sampler, so that the clip has work to do
+        for parameter in agent.actor.parameters():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    twin = copy.deepcopy(agent).to(device)
+    loss_fn = compiled(ppo.ppo_loss, device) if compile else ppo.ppo_loss
+    for model, where, function in [(agent, CPU, ppo.ppo_loss), (twin, device, loss_fn)]:
         moved = {name: x.to(where) for name, x in batch.items()}
         samples = ppo.add_advantages(model, moved, moved["reward"], args)
-        flat = {name: x.flatten(0, 1) for name, x in samples.items()}
-        for _ in range(4):  # a CUDA graph is replayed only from the third call on
+        for part in range(4):  # new inputs each time, as a CUDA graph starts to be replayed
             model.zero_grad()
-            function(model, flat, args)[0].backward()
+            minibatch = {name: x.flatten(0, 1).chunk(4)[part] for name, x in samples.items()}
+            function(model, minibatch, args)[0].backward()
     return compare(list(agent.parameters()), list(twin.parameters()), 1e-3)
 
 

@@ -29,8 +29,8 @@ from common import (
 from algos import grpo_llm as grpo
 from envs.compare import Compare
 from shared.errors import import_extra
+from shared.language.answers import matches_answer
 from shared.language.chat import tidy
-from shared.language.data_task import matches_answer
 from shared.language.policy import Policy
 from shared.language.rollouts import TextEnvs
 from shared.language.tables import Row

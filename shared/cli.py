@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import math
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,9 +21,13 @@ A = TypeVar("A")
 
 
 def parse_value(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):  # so that both false and False are booleans
-        with suppress(ValueError, SyntaxError):
-            return parse(text)
+    """JSON or Python, so false and False both work. The result is what config.json gives back."""
+    with suppress(ValueError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError):
+        value = ast.literal_eval(re.sub(r"(?<![\w'\"])inf(?![\w'\"])", "1e999", text))
+        return json.loads(json.dumps(value))
+    require(not text.startswith(tuple("([{")), f"Cannot read {text!r} as JSON or a Python value.")
     return text
 
 
@@ -88,7 +93,9 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
         saved = {name: config[name] for name in vars(args).keys() & config.keys() - PER_CALL}
         if not torch.cuda.is_available():  # the run may have come from a machine with a GPU
             saved.pop("device", None)
+        saved |= {k: tuple(x) for k, x in saved.items() if isinstance(getattr(args, k), tuple)}
         args = tyro.cli(args_type, args=argv, default=dataclasses.replace(args, **saved))
+        args.env_kwargs = config.get("env_kwargs", {}) | args.env_kwargs
     check_ranges(args)
     return args
 

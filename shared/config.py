@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import platform
+import re
 import shlex
 import sys
 import uuid
@@ -18,7 +19,7 @@ PACKAGES = ("plainrl", "torch", "numpy", "gymnasium", "mujoco", "transformers")
 # These belong to one invocation and are not taken from the run folder.
 PER_CALL = {"run_dir", "resume", "eval", "video"}
 # These may differ when a run is resumed. The rest define the run.
-ADJUSTABLE = PER_CALL | {"total_steps", "fast_path", "wandb_project", "eval_episodes"}
+ADJUSTABLE = PER_CALL | {"lr", "total_steps", "fast_path", "wandb_project", "eval_episodes"}
 ADJUSTABLE |= {"device", "threads", "env_workers", "compile"}
 ADJUSTABLE |= {"iterations", "eval_data", "eval_every", "checkpoint_every", "precision"}
 ADJUSTABLE |= {"micro_batch_tokens", "sample_batch", "activation_checkpointing", "concurrent_envs"}
@@ -71,9 +72,15 @@ def read_config(args: Any) -> dict[str, Any]:
 
 
 def check_unchanged(args: Any, config: dict[str, Any], may_change: set[str]) -> None:
+    def short(env: Any) -> str:  # Hopper is Hopper-v5; the checkpoint knows the version
+        return re.sub(r"-v\d+$", "", str(env).lower())
+
     for name, value in as_json(args).items():
+        saved = config.get(name, value)
         require(
-            name in may_change or config.get(name, value) == value,
+            name in may_change
+            or saved == value
+            or (name == "env" and short(saved) == short(value)),
             f"The run in {args.run_dir} has {flag(name)} {config.get(name)}, not {value}.\n"
             "Leave the flag out, or start a new run.",
         )

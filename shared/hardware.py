@@ -27,7 +27,7 @@ def choose_device(name: str) -> torch.device:
         raise UserError(f"Unknown --device {name!r}. Use auto, cpu, cuda or cuda:N.")
     if kind == "cpu":
         return torch.device("cpu")
-    found = torch.cuda.device_count()
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     require(
         int(index or 0) < found,
         f"--device {name} needs a GPU, and PyTorch {torch.__version__} sees {found or 'none'}.\n"
@@ -40,6 +40,7 @@ def choose_device(name: str) -> torch.device:
 def setup(args: Any) -> torch.device:
     """Apply --device, --threads and --seed."""
     device = choose_device(args.device)
+    args.device = str(device)  # for config.json and the start-up line
     require(0 <= args.seed < 2**32, f"--seed must lie in [0, 2**32), not {args.seed}.")
     torch.set_num_threads(args.threads or cores())
     random.seed(args.seed)

@@ -16,6 +16,7 @@ from shared.vector_env import VectorEnv
 
 EVAL_SEED_OFFSET = 2**32  # evaluation never starts from the states that training did
 EVAL_TIME_LIMIT = 10_000  # for environments that have none: a greedy policy can loop for ever
+MAX_PROCESSES = 16  # unless asked for more: each imports the script, and with it torch
 PIPE_SECONDS, WORKER_START_SECONDS = 3e-4, 5.0  # what workers cost per call, and once
 
 
@@ -90,6 +91,7 @@ def choose_route(env: gym.Env, args: Any) -> tuple[Simulator, str]:
     batched, workers = batched_mujoco(env, args), count_workers(args)
     if not isinstance(batched, str):
         return batched, f"batched MuJoCo on {workers} thread{'s' * (workers > 1)}"
+    workers = workers if args.env_workers else min(workers, MAX_PROCESSES)
     if workers > 1 and (args.env_workers or workers_pay_off(env, args)):
         route = f"Gymnasium in {workers} worker processes ({batched})"
         return Workers(env.spec, args.num_envs, workers), route

@@ -52,12 +52,12 @@ def new_folder(args: Any) -> Path:
 
 
 class Run:
-    """`parts` are saved in every checkpoint, under their keywords, and restored by --resume."""
+    """`parts` have state_dict and load_state_dict. They are what a checkpoint holds."""
 
     unit = "steps"
     ratio_tolerance = 1e-2  # far above float32 rounding, far below what a real mismatch gives
 
-    def __init__(self, args: Any, iterations: int, **parts: Stateful) -> None:
+    def __init__(self, args: Any, iterations: int, **parts: Any) -> None:
         self.args, self.iterations, self.parts = args, iterations, {"rng": RandomState(), **parts}
         self.iteration = self.step = self.saved_step = 0
         self.seconds = 0.0
@@ -89,7 +89,7 @@ class Run:
                 self.save()
             self.logs = stack.enter_context(closing(Logs(self.folder, self.config, self.step)))
             resumed = f", resumed at step {self.step:,}" if earlier else ""
-            print(f"Run folder: {self.folder}{resumed}", flush=True)
+            print(f"Training on {self.args.device}. Run folder: {self.folder}{resumed}", flush=True)
             progress = Progress(self.iteration, self.iterations, self.unit)
             self.progress = stack.enter_context(closing(progress))
             self.cleanup = stack.pop_all()

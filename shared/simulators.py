@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from shared.errors import UserError
+from shared.errors import UserError, require
 
 
 class Simulator(Protocol):
@@ -51,7 +51,11 @@ class InProcess:
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
         rows = []
         for env, action in zip(self.envs, actions, strict=True):
-            raw, reward, terminated, truncated, info = env.step(action)
+            outcome = env.step(action)
+            require(
+                len(outcome) == 5, "step must return (obs, reward, terminated, truncated, info)."
+            )
+            raw, reward, terminated, truncated, info = outcome
             obs = next_obs = self.flatten(raw)
             if terminated or truncated:
                 obs = self.flatten(env.reset()[0])

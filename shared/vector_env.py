@@ -89,13 +89,18 @@ class VectorEnv:
         return stats
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"steps": self.steps, "last_returns": list(self.last_returns)}
+        state: dict[str, Any] = {"name": self.name, "steps": self.steps}
+        state["last_returns"] = list(self.last_returns)
         if hasattr(self.simulator, "snapshot"):
             state["simulator"] = self.simulator.snapshot()
             state["episodes"] = [x.tolist() for x in (self.obs, self.returns, self.lengths)]
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        name = state["name"]
+        require(
+            name == self.name, f"The run trained on {name}, not {self.name}. Pass --env {name}."
+        )
         self.steps = state["steps"]
         self.last_returns = deque(state["last_returns"], maxlen=100)
         restore = getattr(self.simulator, "restore", None)

@@ -13,7 +13,8 @@ from envs.compare import Compare
 from envs.pick_tool import PickTool
 from shared.errors import UserError
 from shared.language import loading
-from shared.language.data_task import PROMPT_COLUMNS, DataTask, matches_answer, messages_of
+from shared.language.answers import matches_answer
+from shared.language.data_task import PROMPT_COLUMNS, DataTask, messages_of
 from shared.language.tables import Row, read_rows
 
 EXPECTED = [("Café, or tea?", "007"), ('Say "hi"\nnow', "hi")]
@@ -85,6 +86,10 @@ def test_prompts_may_be_text_messages_or_have_an_image(tmp_path):
     for image in ("a.png", {"bytes": Path("set/a.png").read_bytes(), "path": None}):
         (message,) = messages_of(Row({"question": "hi", "image": image}), tmp_path / "set")
         assert message["content"][0]["image"].size == (3, 2)
+    slot = [{"role": "user", "content": [{"type": "text", "text": "hi"}, {"type": "image"}]}]
+    for prompt, place in [(chat, 0), (slot, 1)]:
+        (message,) = messages_of(Row({"prompt": prompt, "images": ["a.png"]}), tmp_path / "set")
+        assert len(message["content"]) == 2 and message["content"][place]["image"].size == (3, 2)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +114,18 @@ def test_prompts_may_be_text_messages_or_have_an_image(tmp_path):
         (r"\boxed{\frac{1}{2}}", r"\frac{1}{2}", 1),
         (r"\boxed{\frac{1}{2}}", "1", 0),
         ("", "7", 0),
+        ("#### Step 3: add\nThat makes 18.", 18, 1),
+        ("#### 3. Add\nThat makes 18.", 3, 0),
+        ("#### 18\nQuestion 2:", 18, 1),
+        ("#### Paris", "paris", 1),
+        (r"#### Step 3 \boxed{\$1{,}200 \text{ a day}}", 1200, 1),
+        (r"\boxed{25\%}", 25, 1),
+        (r"\boxed{\text{B}}", '["a", "b"]', 1),
+        (r"\boxed{2\pi}", 2, 0),
+        ("24 m\u00b2", 24, 1),
+        ("It is 1/2", 2, 0),
+        ("It is 1/2", 0.5, 1),
+        ("1/0", 1, 0),
     ],
 )
 def test_default_reward(reply, answer, reward):

@@ -29,6 +29,7 @@ def test_two_ranks_make_the_same_update_as_one(tiny):
     cases = [
         {"script": "grpo", **text, "kl_coef": 0.1, "epochs": 2, "activation_checkpointing": True},
         {"script": "grpo", **text, "micro_batch_tokens": 10_000},  # rank 1 has nothing to do
+        {"script": "grpo", **text, "precision": "bf16", "activation_checkpointing": True},
         {"script": "reinforce", **text, "lora_rank": 2, "minibatches": 3},
         {"script": "reinforce", **vision, "micro_batch_tokens": 1, "entropy_coef": 0.1},
     ]
@@ -36,9 +37,11 @@ def test_two_ranks_make_the_same_update_as_one(tiny):
     results = torch.load("results.pt", weights_only=False)
     for case, (episodes, scalars, weights) in zip(cases, results, strict=True):
         _, expected_scalars, expected = one_update(case, episodes)
-        assert scalars["losses/grad_norm"] > 0.01 and scalars["checks/ratio_error"] < 1e-4
-        assert scalars == pytest.approx(expected_scalars, abs=1e-4)
-        assert_close(weights, expected, atol=1e-5, rtol=0)
+        rounding = 1000 if "precision" in case else 1
+        assert scalars["losses/grad_norm"] > 0.01
+        assert scalars["checks/ratio_error"] < 1e-4 * rounding
+        assert scalars == pytest.approx(expected_scalars, abs=1e-4 * rounding)
+        assert_close(weights, expected, atol=2e-6 * rounding, rtol=0)
 
 
 def test_a_sharded_run_resumes_on_two_ranks_and_on_one(tiny):

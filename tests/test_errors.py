@@ -25,6 +25,7 @@ SIZES = ["--num-envs", 2, "--num-steps", 8, "--minibatch-size", 8, "--total-step
         ("--env-kwargs wings=2", "wings"),
         ("--env-kwargs wings", "key=value"),
         ("--num-envs 5 --num-steps 13 --minibatch-size 64", "divides 65"),
+        ("--env-kwargs healthy_z_range=(0.7,", "Cannot read"),
         ("--minibatch-size 1", "at least 2"),
         ("--total-steps 10", "less than one rollout"),
         ("--num-envs 0", "--num-envs must be at least 1"),
@@ -56,6 +57,14 @@ def test_a_mistake_shows_no_traceback():
 def test_env_kwargs_as_json_or_pairs(words):
     args = parse_args(ppo.Args, ["--env-kwargs", *words])
     assert args.env_kwargs == {"a": False, "b": [1, 2], "c": "x=y"}
+
+
+def test_options_are_the_same_when_a_run_is_opened_again():
+    kwargs = ["--env-kwargs", "healthy_z_range=(0.7,inf)", "ctrl_cost_weight=2"]
+    run_main(ppo, *SIZES, *kwargs, "--run-dir", "run")
+    again = parse_args(ppo.Args, ["--eval", "--run-dir", "run", "--env-kwargs", "frame_skip=2"])
+    assert parse_args(ppo.Args, kwargs).env_kwargs | {"frame_skip": 2} == again.env_kwargs
+    assert again.env_kwargs["healthy_z_range"] == [0.7, torch.inf]
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
@@ -130,7 +139,8 @@ def test_damaged_and_foreign_runs_are_refused_untouched(damage, message):
     [
         ("--resume --env Acrobot", "has --env CartPole, not Acrobot"),
         ("--eval --env Acrobot", "has --env CartPole, not Acrobot"),
-        ("--resume --lr 0.5", "has --lr"),
+        ("--resume --gamma 0.5", "has --gamma"),
+        ("--resume --env CartPole-v0", "trained on CartPole-v1"),
         ("--resume --total-steps 32", "already at step 160"),
     ],
 )

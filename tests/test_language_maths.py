@@ -54,7 +54,7 @@ def test_reductions(reduction, short, long):
 
 
 def test_asymmetric_clip():
-    batch = {"mask": torch.ones(1, 4).bool(), "log_prob": torch.zeros(1, 4)}
+    batch = {"mask": torch.ones(1, 4).bool(), "old_log_prob": torch.zeros(1, 4)}
     batch["advantage"] = tensor([[1.0, 1, -1, -1]])
     log_prob = tensor([[1.25, 1.5, 0.5, 1.5]]).log()
     dapo = grpo.token_loss(log_prob, 0 * log_prob, batch, grpo.Args(clip_high=0.28))
@@ -76,7 +76,7 @@ def test_which_kl_the_loss_follows_on_three_tokens(script, settings, forward):
     logits = tensor([[0.3, -1.0, 0.8]], requires_grad=True)
     p, q = logits.log_softmax(-1), tensor([[0.2, 0.5, 0.3]]).log()
     batch = {"mask": torch.ones(1, 3).bool(), "advantage": torch.zeros(1, 3)}
-    batch |= {"log_prob": p.detach(), "reference_log_prob": q}
+    batch |= {"old_log_prob": p.detach(), "reference_log_prob": q}
     loss = script.token_loss(p, 0 * q, batch, script.Args(kl_coef=1.0, **settings))
     expected_loss = (p.detach().exp() * loss).sum()
     kl, reverse = (p.exp() * (p - q)).sum(), (q.exp() * (q - p)).sum()
@@ -93,7 +93,7 @@ def test_masked_entries_count_for_nothing_and_huge_ratios_stay_finite(script, se
         log_prob = tensor([[-1.0, 0, -100, filler]], requires_grad=True)
         batch = {
             "mask": tensor([[True, True, True, False]]),
-            "log_prob": tensor([[-1.0, -100, 0, -filler]]),
+            "old_log_prob": tensor([[-1.0, -100, 0, -filler]]),
             "reference_log_prob": tensor([[-2.0, -100, 0, filler]]),
             "advantage": tensor([[1.0, -1, 1, filler]]),
         }
@@ -141,5 +141,4 @@ def test_group_baseline_removes_a_problems_difficulty():
 def test_a_flat_batch_does_not_magnify_the_kl_penalty():
     episodes = [episode([0.1], 0.7), episode([0.3], 0.7), episode([0.2], 0.7)]
     advantage, flat = reinforce_advantages(episodes, kl_coef=0.1)
-    assert_close(advantage.flatten(), tensor([0.01, -0.01, 0.0]))
-    assert flat and not reinforce_advantages(episodes, kl_coef=0.0)[0].any()
+    assert flat and not advantage.any()

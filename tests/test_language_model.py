@@ -189,8 +189,8 @@ def test_the_reference_stays_as_the_model_began(tiny, lora_rank):
     episodes = play(args, envs, policy)
     batch = grpo.add_advantages(policy, episodes, args)
     grpo.update(policy, torch.optim.Adam(policy.parameters(), 0.01), episodes, batch, args)
-    assert_close(policy.reference_log_probs(episodes), batch["log_prob"], atol=1e-4, rtol=0)
-    assert not policy.log_probs(episodes, [0])[0].allclose(batch["log_prob"][:1], atol=1e-2)
+    assert_close(policy.reference_log_probs(episodes), batch["old_log_prob"], atol=1e-4, rtol=0)
+    assert not policy.log_probs(episodes, [0])[0].allclose(batch["old_log_prob"][:1], atol=1e-2)
     assert all(p.requires_grad for p in policy.parameters())
 
 

@@ -58,6 +58,7 @@ def test_a_stopped_run_resumes_with_no_step_twice(tiny, tmp_path, stop):
     wait_for_rows(process, tmp_path / "run", 4)
     process.send_signal(stop)
     assert finish(process)[0] != 0 and 3 <= checkpoint("run")["step"] < 20
+    assert Path("run/model/config.json").exists() == (stop == signal.SIGTERM)
     run_main(grpo, "--resume", "--run-dir", "run")
     assert [row["step"] for row in rows("run")] == list(range(1, 21))
     texts = EventAccumulator("run", {"tensors": 0}, purge_orphaned_data=False).Reload()
@@ -145,6 +146,17 @@ def test_mixed_environments_get_the_options_they_accept(tiny, capsys):
     assert json.loads(Path("run/config.json").read_text())["max_new_tokens"] == 6
 
 
+def test_training_data_is_never_reported_as_held_out(tiny):
+    run_main(grpo, *flags(tiny("qwen2"), "--env", "toy_tasks:NoSplit", "--data", "notes"))
+    assert not [name for row in rows("run") for name in row if name.startswith("eval/")]
+
+
+def test_lora_in_bf16(tiny):
+    run_main(reinforce, *flags(tiny("qwen2"), "--lora-rank", 2, "--precision", "bf16"))
+    assert {x.dtype for x in weights("run").values()} == {torch.float32}
+    assert all(r["checks/ratio_error"] < 0.2 and r["losses/grad_norm"] > 0 for r in rows("run"))
+
+
 def test_transcripts_stay_text():
     messages = [{"role": "assistant", "content": "\x1b[2J\r\n\n```<b>"}]
     text = as_lines({"env": "e", "reward": 1, "ending": "terminated", "messages": messages}, 99)
@@ -160,6 +172,7 @@ def test_transcripts_stay_text():
         (grpo, "--temperature 0", "above 0"),
         (grpo, "--env compar", "Did you mean compare"),
         (grpo, "--env-kwargs wings=2", "no option wings"),
+        (grpo, "--env toy_tasks:NoSeed", "needs reset"),
         (grpo, "--reward a:b", "goes with --data"),
         (grpo, "--model /no/such/model", "Cannot load --model"),
         (grpo, "--max-context 5", "the prompt has"),

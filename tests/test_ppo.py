@@ -96,15 +96,15 @@ def test_whole_loss_and_diagnostics_by_hand():
     minibatch = {
         "obs": torch.zeros(2, 5),
         "action": torch.ones(2, 3),
-        "log_prob": log_prob - torch.tensor([2.0, 1.0]).log(),
+        "old_log_prob": log_prob - torch.tensor([2.0, 1.0]).log(),
         "advantage": torch.tensor([1.0, -3.0]),
-        "value": torch.tensor([0.0, 1.0]),
+        "old_value": torch.tensor([0.0, 1.0]),
         "target": torch.tensor([2.0, 4.0]),
     }
     loss, parts = ppo.ppo_loss(agent, minibatch, args)
     entropy = 3 * (math.log(2) + math.log(2 * math.pi * math.e) / 2)
     assert loss.item() == pytest.approx(-(1.2 - 3) / 2 + 0.25 * 5 - 0.1 * entropy, abs=1e-5)
-    stats = {k: v.item() for k, v in ppo.diagnostics(parts, minibatch, args.clip).items()}
+    stats = {k: v.item() for k, v in ppo.diagnostics([parts], minibatch, args.clip).items()}
     assert stats["losses/approx_kl"] == pytest.approx((1 - math.log(2)) / 2, abs=1e-5)
     assert stats["losses/clipfrac"] == 0.5
     assert stats["losses/explained_variance"] == pytest.approx(0.75)
@@ -116,8 +116,8 @@ def test_advantages_are_normalised_and_targets_are_not():
     args.normalize_advantages = False
     plain = ppo.add_advantages(agent, batch, batch["reward"], args)
     assert_close(torch.std_mean(scaled["advantage"]), (torch.tensor(1.0), torch.tensor(0.0)))
-    assert_close(scaled["target"], plain["advantage"] + plain["value"])
-    assert {scaled[name].shape for name in ("value", "target", "log_prob")} == {(8, 3)}
+    assert_close(scaled["target"], plain["advantage"] + plain["old_value"])
+    assert {scaled[name].shape for name in ("old_value", "target", "old_log_prob")} == {(8, 3)}
 
 
 @pytest.mark.parametrize("env", ["Pendulum", "CartPole", "Hopper"])
@@ -125,6 +125,15 @@ def test_ratio_starts_at_one_even_when_actions_are_clipped(env):
     args, agent, batch = collect(env, init_std=5.0)
     assert agent.discrete or batch["action"].abs().max() > 2
     assert learn(args, agent, batch)[0]["checks/ratio_error"] < 1e-5
+
+
+def test_training_on_a_clipped_action_is_reported():
+    args = ppo.Args(env="Pendulum", num_envs=3, minibatch_size=6, init_std=5.0)
+    with make_envs(args) as envs:
+        agent, step = ppo.Agent(3, 1, False, args), envs.step
+        envs.step = lambda action: step(action.clip(-1, 1, out=action))
+        batch = ppo.rollout(agent, envs, 8, CPU)
+    assert learn(args, agent, batch)[0]["checks/ratio_error"] > 0.1
 
 
 def test_moving_the_normaliser_before_the_update_is_reported(monkeypatch, capsys):
@@ -144,7 +153,7 @@ def test_moving_the_normaliser_before_the_update_is_reported(monkeypatch, capsys
 
 def test_a_huge_ratio_leaves_gradients_finite():
     args, agent, batch = collect()
-    batch["log_prob"][0] -= 100
+    batch["old_log_prob"][0] -= 100
     scalars, _ = learn(args, agent, batch)
     assert all(p.isfinite().all() for p in agent.parameters())
     assert all(map(math.isfinite, scalars.values()))

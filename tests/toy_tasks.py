@@ -52,6 +52,16 @@ class Counting:
         return echo, self.turn, self.turn == 2, False, {"success": True}
 
 
+class NoSplit(Counting):
+    def __init__(self, data):
+        super().__init__("all", data)
+
+
+class NoSeed(Chatter):
+    def reset(self):
+        return super().reset(seed=0)
+
+
 class EvenSeedsAreFlat(Chatter):
     def step(self, reply):
         return [], 0.7 if self.seed % 2 == 0 else sum(map(ord, reply)), True, False, {}

@@ -6,9 +6,7 @@ import json
 import math
 import numbers
 import re
-import unicodedata
 from collections.abc import Callable
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -16,52 +14,12 @@ import numpy as np
 from PIL import Image
 
 from shared.errors import UserError, describe, require
+from shared.language.answers import matches_answer
 from shared.language.chat import Chat, images_of, tidy
 from shared.language.episodes import Message
 from shared.language.tables import Row, read_rows
 
 PROMPT_COLUMNS = ("messages", "prompt", "question")
-NUMBER = (
-    r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3})?"
-)
-
-
-def as_number(text: str) -> Decimal | None:
-    found = re.fullmatch(NUMBER, text.strip().rstrip(".%"))
-    return Decimal(re.sub("[,$]", "", found[0])) if found else None
-
-
-def ordinary(text: Any) -> str:
-    """With plain digits, spaces and minus signs in place of their typographic forms."""
-    return unicodedata.normalize("NFKC", str(text)).replace("\u2212", "-")
-
-
-def plain(text: str) -> str:
-    return " ".join(text.casefold().split()).strip(" .!:*$\"'")
-
-
-def matches_answer(reply: str, row: Row) -> float:
-    """The default reward: 1 if the reply's final answer is the row's `answer`, else 0."""
-    reply = ordinary(reply)
-    boxed = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", reply)
-    if "####" in reply:
-        final = reply.rpartition("####")[2]
-        said = re.findall(NUMBER, final)[:1]
-    elif boxed:
-        final, said = boxed[-1], boxed[-1:]
-    else:
-        final, said = reply, re.findall(NUMBER, reply)[-1:]
-    number = as_number(said[0]) if said else None
-    words = plain(re.split("(?i)answer is|answer:", final)[-1])
-
-    for answer in row["answer"] if isinstance(row["answer"], list) else [row["answer"]]:
-        expected = ordinary(answer).rpartition("####")[2].strip()
-        # A comma that cannot be separating thousands is a decimal comma.
-        value = as_number(expected)
-        value = as_number(expected.replace(",", ".", 1)) if value is None else value
-        if words == plain(expected) or (value is not None and value == number):
-            return 1.0
-    return 0.0
 
 
 def check_reward(reward: Any, source: str) -> float:
@@ -72,6 +30,22 @@ def check_reward(reward: Any, source: str) -> float:
         f"{source} gave the reward {reward!r:.60}. A reward must be a finite number.",
     )
     return float(reward)
+
+
+def attach(images: list[Any], messages: list[Message]) -> None:
+    """Images fill the messages' empty image parts. The rest open the first user message."""
+    left = list(images)
+    for message in messages:
+        if isinstance(message.get("content"), list):
+            message["content"] = [dict(part) for part in message["content"]]
+            for part in message["content"]:
+                if left and {key for key, value in part.items() if value} == {"type"}:
+                    part["image"] = left.pop(0)
+    if left:
+        first = next((m for m in messages if m.get("role") == "user"), messages[-1])
+        own = first["content"]
+        own = [{"type": "text", "text": own}] if isinstance(own, str) else own
+        first["content"] = [{"type": "image", "image": image} for image in left] + own
 
 
 def messages_of(row: Row, folder: Path) -> list[Message]:
@@ -85,13 +59,14 @@ def messages_of(row: Row, folder: Path) -> list[Message]:
     column = next((name for name in PROMPT_COLUMNS if row.get(name) not in (None, "")), None)
     require(column, f"no question, prompt or messages. Its columns: {', '.join(row)}.")
     prompt = row[str(column)]
-    if column == "messages" and isinstance(prompt, str):
+    if isinstance(prompt, str) and (column == "messages" or re.match(r'\[\s*\{\s*"', prompt)):
         prompt = json.loads(prompt)
     if isinstance(prompt, str | int | float):
-        image = [{"type": "image", "image": row["image"]}] if row.get("image") else []
-        prompt = [{"role": "user", "content": [*image, {"type": "text", "text": str(prompt)}]}]
+        prompt = [{"role": "user", "content": str(prompt)}]
     require(isinstance(prompt, list) and prompt, f"{column} must be text or a list of messages.")
     messages = [{k.lower(): v for k, v in m.items() if v is not None} for m in prompt]
+    images = row.get("images") or row.get("image") or []
+    attach(images if isinstance(images, list) else [images], messages)
     for message in messages:
         if isinstance(message.get("content"), list):
             message["content"] = [
@@ -110,7 +85,7 @@ def load_problems(file: str, chat: Chat, prefill: str, needs_answer: bool) -> li
         try:
             messages = messages_of(row, Path(file).parent)
             require(
-                not needs_answer or row.get("answer") not in (None, "", []),
+                not needs_answer or repr(row.get("answer")) not in ("None", "''", "[]", "nan"),
                 "no answer for the default reward to check. Add one, or pass --reward.",
             )
             # A token covers at least a byte, so most rows need no encoding to be known to fit.

@@ -57,7 +57,7 @@ class Episode:
 
 
 def stack_episodes(episodes: list[Episode], device: torch.device) -> dict[str, Tensor]:
-    """`reward` [N], and `log_prob` and `mask` [N, T].
+    """`reward` [N], and `old_log_prob` and `mask` [N, T].
 
     Column t is an episode's t-th sampled token, whichever turn it fell in. Prompts and
     observations have no column, so nothing can train on them or stop a return at them.
@@ -66,7 +66,11 @@ def stack_episodes(episodes: list[Episode], device: torch.device) -> dict[str, T
     lengths = torch.tensor([len(e.sampled) for e in episodes])
     mask = torch.arange(log_prob.shape[1]) < lengths[:, None]
     reward = torch.tensor([e.reward for e in episodes], dtype=torch.float32)
-    return {"reward": reward.to(device), "log_prob": log_prob.to(device), "mask": mask.to(device)}
+    return {
+        "reward": reward.to(device),
+        "old_log_prob": log_prob.to(device),
+        "mask": mask.to(device),
+    }
 
 
 def minibatches(

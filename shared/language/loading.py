@@ -56,6 +56,14 @@ def add_lora(network: Any, rank: int) -> Any:
     return peft.get_peft_model(network, config).eval()
 
 
+def narrow_frozen_weights(network: Any, precision: torch.dtype) -> None:
+    """Autocast would make the same cast again at every token: it caches only trained weights."""
+    for layer in decoder_layers(network):
+        for module in layer.modules():
+            if isinstance(module, nn.Linear) and not module.weight.requires_grad:
+                module.to(precision)
+
+
 def checkpoint_activations(network: Any) -> None:
     """Not transformers' own switch: that works in train mode only, which turns dropout on."""
     layers = decoder_layers(network)

@@ -33,6 +33,8 @@ class Policy:
         if not self.packs:
             print(f"{type(network).__name__} cannot share rows: episodes run one at a time.")
         self.lora = loading.add_lora(network, args.lora_rank) if args.lora_rank else None
+        if self.lora and not sharded:
+            loading.narrow_frozen_weights(network, self.precision)
         if args.activation_checkpointing:
             loading.checkpoint_activations(network)
         self.model = self.sampling_model = self.wrap(network)

@@ -1,10 +1,11 @@
 """The environment pool: text environments that step while the sampler goes on with the others."""
 
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from shared.errors import UserError, require
+from shared.errors import UserError, describe, require
 from shared.language.chat import tidy
 from shared.language.data_task import check_reward
 from shared.language.episodes import Message
@@ -36,7 +37,7 @@ class Slot:
 
     def observed(self, messages: Any) -> tuple[list[Message], str]:
         try:
-            return tidy(messages), getattr(self.env, "prefill", "")
+            return tidy(messages), getattr(self.env, "prefill", None) or ""
         except UserError as error:
             raise UserError(f"{self.task.name}: {error}") from error
 
@@ -63,8 +64,10 @@ class Slot:
         return Outcome(*self.observed(messages or []), reward, ending, success)
 
     def close(self) -> None:
-        if hasattr(self.env, "close"):
-            self.env.close()
+        try:
+            getattr(self.env, "close", lambda: None)()
+        except Exception as error:  # the other environments must still be closed
+            print(f"warning: closing {self.task.name} raised {describe(error)}", file=sys.stderr)
 
 
 class Pool:

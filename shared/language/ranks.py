@@ -24,10 +24,11 @@ def world_size() -> int:
 
 def setup(args: Any) -> torch.device:
     """As hardware.setup, but under torchrun each rank takes its own GPU and joins the others."""
+    several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if several and args.device != "cpu" and torch.cuda.is_available():
+        args.device = f"cuda:{os.environ['LOCAL_RANK']}"
     device = hardware.setup(args)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        if device.type == "cuda":
-            device = hardware.choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    if several:
         share = max(1, hardware.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         torch.set_num_threads(args.threads or share)
         if not dist.is_initialized():  # a rank may wait long for another's slowest episode

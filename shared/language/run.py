@@ -116,10 +116,10 @@ class LanguageRun(Run):
                 part.state_dict()
 
     def finish(self) -> None:
-        self.policy.save_pretrained(self.folder / "model")
         self.end(f"Finished. from_pretrained loads the model from {self.folder / 'model'}")
 
     def end(self, message: str) -> None:
+        self.policy.save_pretrained(self.folder / "model")
         if self.leader:
             super().end(message)
         ranks.leave()

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from shared.errors import UserError, import_user_module, require
+from shared.language.answers import matches_answer
 from shared.language.chat import Chat
-from shared.language.data_task import DataTask, load_problems, matches_answer
+from shared.language.data_task import DataTask, load_problems
 
 DEFAULTS = {"max_new_tokens": 256, "max_turns": 8}  # where neither a flag nor the task says
 EVAL_PROBLEMS = 128
@@ -78,6 +79,12 @@ def class_tasks(args: Any, split: str, data: str | None) -> list[Task]:
             signature.bind(**kwargs)
         except TypeError as error:
             raise UserError(f"Cannot create {name}: {error}. Check --env-kwargs.") from error
+        if not inspect.isroutine(env_class):
+            try:
+                inspect.signature(env_class.reset).bind(None, seed=0)
+                inspect.signature(env_class.step).bind(None, "reply")
+            except (AttributeError, TypeError) as error:
+                raise UserError(f"{name} needs reset(*, seed) and step(reply): {error}.") from error
         unused -= kwargs.keys()
         tasks.append(Task(name, functools.partial(env_class, **kwargs)))
     require(not unused, f"{', '.join(args.env)} has no option {', '.join(sorted(unused))}.")
@@ -93,19 +100,26 @@ def settle_arguments(args: Any) -> None:
     classes = [find_class(name) for name in args.env] or [DataTask]
     for name, default in DEFAULTS.items():
         if getattr(args, name) is None:
-            setattr(args, name, max(getattr(task, name, default) for task in classes))
+            limits = [getattr(task, name, default) for task in classes]
+            require(all(isinstance(x, int) for x in limits), f"A task's {name} must be a number.")
+            setattr(args, name, max(limits))
     for name in ("data", "eval_data", "model"):
         if (path := getattr(args, name)) and Path(path).exists():
             setattr(args, name, str(Path(path).absolute()))
 
 
 def find_problems(args: Any, chat: Chat, split: str) -> Problems | None:
-    """`split` is "train" or "validation". A data file with no --eval-data has no validation."""
+    """`split` is "train" or "validation". Returns None where nothing is held out."""
     # Validation counts its seeds from 0, and training from far above.
     first = 2**30 + int(np.random.default_rng(args.seed).integers(2**29)) if split == "train" else 0
     if args.env:
         data = args.data if split == "train" else args.eval_data or args.data
-        return Problems(class_tasks(args, split, data), first, identity=Path(data or "").name)
+        splits = all("split" in inspect.signature(find_class(x)).parameters for x in args.env)
+        if split != "train" and args.data and not args.eval_data and not splits:
+            return None
+        content = Path(data).read_bytes() if data and Path(data).is_file() else b""
+        identity = hashlib.sha256(content).hexdigest() if content else Path(data or "").name
+        return Problems(class_tasks(args, split, data), first, identity=identity)
     if not (file := args.data if split == "train" else args.eval_data):
         return None
     reward = find(args.reward, "--reward") if args.reward else matches_answer
