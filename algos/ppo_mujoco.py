@@ -11,6 +11,7 @@ Where we depart from the paper:
 - Observations, rewards and advantages are normalised, and gradients are clipped.
 - Many short rollouts and a few large minibatches replace one long rollout and many small ones.
 - The networks use SiLU instead of tanh, and the policy starts with less noise.
+- The critic has its own learning rate, gamma is higher and lambda is lower.
 
     python algos/ppo_mujoco.py --env Hopper
 
@@ -25,12 +26,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
-from shared.buffers import Batch, RolloutBuffer, check_batch_sizes, minibatches
-from shared.cli import Count, Fraction, Kwargs, Positive, Weight, launch
+from shared.buffers import Batch, RolloutBuffer, count_iterations, minibatches
+from shared.cli import Count, Fraction, Kwargs, Positive, Weight, Whole, launch
 from shared.evaluation import evaluate
 from shared.hardware import compiled, setup
 from shared.make_envs import make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
+from shared.pretrained import load_pretrained
 from shared.run import Run
 from shared.vector_env import VectorEnv
 
@@ -46,9 +48,9 @@ class Args:
 
     total_steps: Count = 1_000_000
     """Environment steps to train for, rounded down to whole rollouts."""
-    num_envs: Count = 64
+    num_envs: Count = 32
     """Environments stepped together."""
-    num_steps: Count = 32
+    num_steps: Count = 64
     """Steps that each environment takes in a rollout."""
     minibatch_size: Count = 512
     """Samples in one optimiser step."""
@@ -56,12 +58,14 @@ class Args:
     """Passes over each rollout."""
 
     lr: Positive = 1e-3
-    """Adam's learning rate."""
+    """Adam's learning rate for the actor."""
+    critic_lr: Positive = 2e-3
+    """The same for the critic."""
     anneal_lr: bool = True
-    """Lower the learning rate in a straight line to zero."""
-    gamma: Fraction = 0.99
+    """Lower both rates in a straight line to zero."""
+    gamma: Fraction = 0.995
     """Discount per step."""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = 0.88
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
@@ -79,8 +83,13 @@ class Args:
     """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
     hidden_size: Count = 64
     """Width of the two hidden layers, in the actor and in the critic."""
-    init_std: Positive = 0.5
+    init_std: Positive = 0.37
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
+
+    init_from: str | None = None
+    """Fine-tune the policy in this run folder. --lr then defaults to a tenth of its usual value."""
+    critic_warmup: Whole = 5
+    """With --init-from, the first iterations, in which only the critic learns."""
 
     run_dir: str | None = None
     """The run folder. Default: a new one under runs/."""
@@ -90,8 +99,12 @@ class Args:
     """Score the run in --run-dir instead of training."""
     eval_episodes: Count = 10
     """Episodes that --eval plays."""
+    greedy: bool = True
+    """With --eval, take the most likely action instead of sampling one."""
     video: bool = False
     """With --eval, film the first episode."""
+    save_demos: str | None = None
+    """With --eval, record the episodes in this .npz or .hdf5 file, for clone.py."""
     wandb_project: str | None = None
     """Mirror the metrics to this Weights & Biases project."""
 
@@ -151,9 +164,10 @@ class Agent(nn.Module):
     def value(self, obs: Tensor) -> Tensor:
         return self.critic(obs).squeeze(-1)  # [..., O] -> [...]
 
-    def best_action(self, raw_obs: Tensor) -> Tensor:
-        """The most likely action, which --eval takes."""
-        return self.policy(self.actor(self.normalizer(raw_obs))).mode
+    def act(self, raw_obs: Tensor, greedy: bool) -> Tensor:
+        """What --eval plays."""
+        policy = self.policy(self.actor(self.normalizer(raw_obs)))
+        return policy.mode if greedy else policy.sample()
 
 
 # ---- Maths ----
@@ -234,10 +248,10 @@ def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Ten
 
 
 @torch.no_grad()
-def rollout(agent: Agent, envs: VectorEnv, num_steps: int, device: torch.device) -> Batch:
+def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> Batch:
     """Act for T steps. Whatever can wait until the end is done there, once for all steps."""
     buffer = RolloutBuffer()
-    for _ in range(num_steps):
+    for _ in range(args.num_steps):
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
         output = agent.actor(agent.normalizer(raw_obs))  # [N, A]
         action = agent.policy(output).sample()
@@ -274,6 +288,21 @@ def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Ba
 # ---- Update ----
 
 
+def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
+    actor = [p for name, p in agent.named_parameters() if not name.startswith("critic.")]
+    groups = [{"params": list(part)} for part in (actor, agent.critic.parameters())]
+    return torch.optim.Adam(groups, eps=1e-5, fused=True)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args: Args) -> float:
+    """Returns the actor's rate. A pretrained actor waits until its new critic has some sense."""
+    left = 1 - iteration / total if args.anneal_lr else 1.0
+    actor, critic = optimizer.param_groups
+    actor["lr"] = 0.0 if args.init_from and iteration < args.critic_warmup else args.lr * left
+    critic["lr"] = args.critic_lr * left
+    return actor["lr"]
+
+
 def update(
     agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
 ) -> dict[str, float]:
@@ -306,7 +335,7 @@ def update(
 
 
 def main(args: Args) -> None:
-    check_batch_sizes(args)
+    iterations = count_iterations(args)
     device = setup(args)
     with make_envs(args) as envs:
         agent = Agent(envs.obs_size, envs.action_size, envs.discrete, args).to(device)
@@ -314,23 +343,22 @@ def main(args: Args) -> None:
             evaluate(args, envs, agent)
             return
 
-        optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
+        load_pretrained(args, agent)
+        optimizer = make_optimizer(agent)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
         loss_fn = compiled(ppo_loss, device) if args.compile else ppo_loss
-        iterations = args.total_steps // (args.num_envs * args.num_steps)
 
         saved = {"agent": agent, "optimizer": optimizer, "reward_normalizer": reward_normalizer}
         with Run(args, iterations, envs=envs, **saved) as run:
             for iteration in run:
-                lr = args.lr * (1 - iteration / iterations) if args.anneal_lr else args.lr
-                optimizer.param_groups[0]["lr"] = lr
-
-                batch = rollout(agent, envs, args.num_steps, device)
+                lr = set_rates(optimizer, iteration, iterations, args)
+                batch = rollout(agent, envs, args, device)
                 reward_normalizer.update(batch["reward"], batch["first"])
                 samples = add_advantages(agent, batch, reward_normalizer(batch["reward"]), args)
                 scalars = update(agent, optimizer, samples, args, loss_fn)
                 # Only now, so that the update saw observations exactly as the rollout did.
-                agent.normalizer.update(batch["raw_obs"])
+                if not args.init_from:  # a pretrained policy keeps the statistics it knows
+                    agent.normalizer.update(batch["raw_obs"])
 
                 run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
 

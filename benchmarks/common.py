@@ -18,6 +18,13 @@ from shared.hardware import cores
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("torch", "gymnasium", "mujoco", "transformers", "stable-baselines3", "trl")
+PAIRINGS = {  # a policy with its algorithm: the script, then its flags
+    "ppo": ["ppo_mujoco"],
+    "fpo": ["fpo"],
+    "dppo-flow": ["dppo", "--policy", "flow"],
+    "dppo-diffusion": ["dppo", "--policy", "diffusion"],
+}
+POLICIES = {"ppo": "gaussian", "fpo": "flow", "dppo-flow": "flow", "dppo-diffusion": "diffusion"}
 
 
 def measured(function: Callable[..., dict], *arguments: Any) -> dict[str, float]:

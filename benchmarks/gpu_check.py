@@ -2,8 +2,8 @@
 
     python benchmarks/gpu_check.py
 
-It downloads nothing: the language model is a tiny random stand-in. `--device cpu` rehearses the
-check itself. The exit status is 1 if anything fails.
+It downloads nothing: the language model and the demonstrations are small random stand-ins.
+`--device cpu` rehearses the check itself. The exit status is 1 if anything fails.
 """
 
 import copy
@@ -18,13 +18,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
 import tyro
 from common import print_table, read_metrics
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from algos import grpo_llm, ppo_mujoco, reinforce_pp_llm
+from algos import clone, dppo, fpo, grpo_llm, ppo_mujoco, reinforce_pp_llm
 from shared.errors import UserError
 from shared.hardware import choose_device, compiled
 from shared.language.policy import Policy
@@ -42,19 +43,19 @@ def compare(reference: list[Any], other: list[Any], tolerance: float) -> str:
     return f"gradients within {gap:.0e} of the CPU's"
 
 
-def ppo_gradient(device: torch.device, env: str, compile: bool) -> str:
-    ppo, args = ppo_mujoco, ppo_mujoco.Args(env=env, env_workers=1)
-    with ppo.make_envs(args) as envs:
-        agent = ppo.Agent(envs.obs_size, envs.action_size, envs.discrete, args)
-        batch = ppo.rollout(agent, envs, args.num_steps, CPU)
+def control_gradient(device: torch.device, script: Any, loss: Callable, args: Any) -> str:
+    with script.make_envs(args) as envs:
+        discrete = [envs.discrete] if script is ppo_mujoco else []
+        agent = script.Agent(envs.obs_size, envs.action_size, *discrete, args)
+        batch = script.rollout(agent, envs, args, CPU)
     with torch.no_grad():  # away from the sampler, so that the clip has work to do
         for parameter in agent.actor.parameters():
             parameter.add_(0.05 * torch.randn_like(parameter))
     twin = copy.deepcopy(agent).to(device)
-    loss_fn = compiled(ppo.ppo_loss, device) if compile else ppo.ppo_loss
-    for model, where, function in [(agent, CPU, ppo.ppo_loss), (twin, device, loss_fn)]:
+    loss_fn = compiled(loss, device) if args.compile else loss
+    for model, where, function in [(agent, CPU, loss), (twin, device, loss_fn)]:
         moved = {name: x.to(where) for name, x in batch.items()}
-        samples = ppo.add_advantages(model, moved, moved["reward"], args)
+        samples = script.add_advantages(model, moved, moved["reward"], args)
         for part in range(4):  # new inputs each time, as a CUDA graph starts to be replayed
             model.zero_grad()
             minibatch = {name: x.flatten(0, 1).chunk(4)[part] for name, x in samples.items()}
@@ -88,7 +89,7 @@ def train_and_resume(script: Any, args: Any, length: str, tolerance: float) -> s
         script.main(replace(args, resume=True, device="cpu", **{length: 2 * getattr(args, length)}))
         rows = read_metrics(Path(folder))
         script.main(replace(args, eval=True, eval_episodes=2))
-    error = max(row["checks/ratio_error"] for row in rows)
+    error = max(row.get("checks/ratio_error", 0) for row in rows)  # cloning has no ratio
     assert len(rows) == 2 * len(first) and error < tolerance, f"ratio error {error:.1e}"
     here, cpu = (median(r["charts/SPS"] for r in part) for part in (first, rows[len(first) :]))
     return f"{here:,.0f}/s, then {cpu:,.0f}/s on the CPU; ratio error {error:.0e}"
@@ -107,13 +108,29 @@ def save_tiny_model(folder: str) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def checks(device: torch.device, model: str) -> dict[str, Callable[[], str]]:
+def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[], str]]:
     found: dict[str, Callable[[], str]] = {}
-    for env, compile in (("Hopper", False), ("Hopper", True), ("CartPole", False)):
-        name = f"ppo_mujoco, {env}, {'compiled' if compile else 'eager'}"
-        control = ppo_mujoco.Args(env, total_steps=20_480, device=str(device), compile=compile)
-        found[f"{name}: gradient"] = partial(ppo_gradient, device, env, compile)
-        found[f"{name}: run"] = partial(train_and_resume, ppo_mujoco, control, "total_steps", 1e-3)
+    script: Any
+    chunks = {"horizon": 2, "replan": 2}
+    cases: list[tuple[str, Any, Callable, dict[str, Any]]] = [
+        ("ppo_mujoco, eager", ppo_mujoco, ppo_mujoco.ppo_loss, {}),
+        ("ppo_mujoco, compiled", ppo_mujoco, ppo_mujoco.ppo_loss, {"compile": True}),
+        ("ppo_mujoco, categorical", ppo_mujoco, ppo_mujoco.ppo_loss, {"env": "CartPole"}),
+        ("fpo, eager", fpo, fpo.fpo_loss, chunks),
+        ("fpo, compiled", fpo, fpo.fpo_loss, {"compile": True}),
+        ("dppo, eager flow", dppo, dppo.dppo_loss, {"policy": "flow", **chunks}),
+        ("dppo, compiled diffusion", dppo, dppo.dppo_loss, {"compile": True}),
+    ]
+    for name, script, loss, settings in cases:
+        args = script.Args(total_steps=steps, device=str(device), **settings)
+        found[f"{name}: gradient"] = partial(control_gradient, device, script, loss, args)
+        found[f"{name}: run"] = partial(train_and_resume, script, args, "total_steps", 1e-3)
+    demos, noise = f"{model}/noise.npz", np.random.default_rng(0).normal(size=(99, 14))
+    np.savez(demos, states=noise[:, :11], actions=noise[:, 11:], traj_lengths=[99])
+    for policy in ("gaussian", "flow", "diffusion"):
+        args = clone.Args(demos, "none", env="Hopper", total_steps=200, device=str(device))
+        args = replace(args, policy=policy)
+        found[f"clone, {policy}: run"] = partial(train_and_resume, clone, args, "total_steps", 1e-3)
     for script in (grpo_llm, reinforce_pp_llm):
         for precision, tolerance in (("fp32", 1e-3), ("bf16", 0.2)):
             name = f"{script.__name__.removeprefix('algos.')}, {precision}"
@@ -125,7 +142,8 @@ def checks(device: torch.device, model: str) -> dict[str, Callable[[], str]]:
     return found
 
 
-def main(device: str = "cuda") -> None:
+def main(device: str = "cuda", steps: int = 20_480) -> None:
+    """`steps` is the length of a control run."""
     try:
         chosen = choose_device(device)
     except UserError as error:
@@ -134,7 +152,7 @@ def main(device: str = "cuda") -> None:
     with tempfile.TemporaryDirectory() as model, redirect_stdout(sys.stderr):
         torch.manual_seed(0)
         save_tiny_model(model)
-        for name, check in checks(chosen, model).items():
+        for name, check in checks(chosen, model, steps).items():
             try:
                 table.append([name, "ok", check()])
             except Exception as error:

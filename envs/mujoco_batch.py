@@ -84,27 +84,29 @@ class Locomotion:
         self.x[ids] = self.position()[ids]
         self.elapsed[ids] = 0
 
-    def simulate(self, actions: np.ndarray) -> None:
+    def simulate(self, actions: np.ndarray, ids: np.ndarray) -> None:
         start = time.perf_counter()
         self.ctrl[:] = actions
-        self.batch.step(nstep=self.frame_skip)
+        self.batch.step(ids, nstep=self.frame_skip)
         if self.uses_bodies:
             # Stepping leaves cfrc_ext unfilled. A force sensor would fill it, but at the first
             # Runge-Kutta stage, where Gymnasium reads it after the last. So do as Gymnasium does.
-            for i in range(len(actions)):
+            for i in ids:
                 mujoco.mj_rnePostConstraint(self.model, self.batch.get_data(i, self.scratch))
                 self.cfrc_ext[i] = self.scratch.cfrc_ext
         self.physics_seconds += time.perf_counter() - start
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+    def step(self, actions: np.ndarray, paused: np.ndarray) -> tuple[np.ndarray, ...]:
         """See shared.simulators.Simulator."""
-        self.simulate(actions)
+        moving = ~paused
+        self.simulate(actions, moving.nonzero()[0])
         x_before, self.x = self.x, self.position()
-        self.elapsed += 1
+        self.elapsed += moving
         healthy = self.healthy()
         forward = self.options.forward_reward_weight * ((self.x - x_before) / self.dt)
         reward = forward + healthy * self.options.healthy_reward - self.cost(actions)
-        terminated = ~healthy & bool(self.options.terminate_when_unhealthy)
+        reward *= moving
+        terminated = moving & ~healthy & bool(self.options.terminate_when_unhealthy)
         truncated = self.elapsed >= self.time_limit
 
         obs = next_obs = self.observe()

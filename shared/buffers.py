@@ -48,17 +48,31 @@ def minibatches(batch: Batch, size: int) -> Iterator[Batch]:
         yield dict(zip(flat, piece, strict=True))
 
 
-def check_batch_sizes(args: Any) -> None:
-    """Refuse sizes that would leave a remainder, a one-sample minibatch or nothing to do."""
+def count_iterations(args: Any, replan: int = 1) -> int:
+    """The rollouts that fit in --total-steps, when each decision takes up to `replan` steps.
+
+    Refuses sizes that would leave a remainder, a one-sample minibatch or nothing to do.
+    """
     size = args.num_envs * args.num_steps
-    product = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {size} steps"
+    product = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {size} samples"
     require(
         args.minibatch_size >= 2 and size % args.minibatch_size == 0,
         f"A rollout has {product}, which --minibatch-size {args.minibatch_size} does not split.\n"
         f"Choose a minibatch size of at least 2 that divides {size}.",
     )
     require(
-        args.total_steps >= size,
-        f"--total-steps {args.total_steps} is less than one rollout ({product}).\n"
+        args.total_steps >= size * replan,
+        f"--total-steps {args.total_steps} is less than one rollout ({size * replan} steps).\n"
         "Raise it, or lower --num-envs or --num-steps.",
     )
+    return args.total_steps // (size * replan)
+
+
+def check_chunks(args: Any) -> int:
+    """The steps of each chunk that are executed."""
+    replan = args.replan or args.horizon
+    require(
+        replan <= args.horizon,
+        f"--replan {replan} is more than the --horizon of {args.horizon} predicted steps.",
+    )
+    return replan

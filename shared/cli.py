@@ -16,6 +16,7 @@ import tyro
 
 from shared.config import PER_CALL, flag, read_config
 from shared.errors import UserError, require
+from shared.pretrained import inherited_defaults
 
 A = TypeVar("A")
 
@@ -83,11 +84,15 @@ def check_ranges(args: Any) -> None:
 
 
 def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
-    """With --resume or --eval, the run's own settings take the place of the defaults."""
+    """With --resume or --eval, the run's own settings take the place of the defaults.
+
+    With --init-from, those that describe the policy and its environment do.
+    """
     about = (sys.modules[args_type.__module__].__doc__ or "").partition("\n")[0]
     args: Any = tyro.cli(args_type, args=argv, description=about)
     require(not (args.resume and args.eval), "Use --resume or --eval, not both.")
-    require(args.eval or not getattr(args, "video", False), "--video needs --eval and --run-dir.")
+    for name in ("video", "save_demos"):
+        require(args.eval or not vars(args).get(name), f"{flag(name)} needs --eval and --run-dir.")
     if args.resume or args.eval:
         config = read_config(args)
         saved = {name: config[name] for name in vars(args).keys() & config.keys() - PER_CALL}
@@ -96,6 +101,11 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
         saved |= {k: tuple(x) for k, x in saved.items() if isinstance(getattr(args, k), tuple)}
         args = tyro.cli(args_type, args=argv, default=dataclasses.replace(args, **saved))
         args.env_kwargs = config.get("env_kwargs", {}) | args.env_kwargs
+    elif getattr(args, "init_from", None):
+        usual = args_type(init_from=args.init_from)  # type: ignore[call-arg]
+        defaults: Any = dataclasses.replace(usual, **inherited_defaults(usual))  # type: ignore[type-var]
+        args = tyro.cli(args_type, args=argv, default=defaults)
+        args.env_kwargs = defaults.env_kwargs | args.env_kwargs
     check_ranges(args)
     return args
 

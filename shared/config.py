@@ -17,13 +17,14 @@ from shared.errors import UserError, describe, require
 
 PACKAGES = ("plainrl", "torch", "numpy", "gymnasium", "mujoco", "transformers")
 # These belong to one invocation and are not taken from the run folder.
-PER_CALL = {"run_dir", "resume", "eval", "video"}
+PER_CALL = {"run_dir", "resume", "eval", "video", "save_demos"}
 # These may differ when a run is resumed. The rest define the run.
-ADJUSTABLE = PER_CALL | {"lr", "total_steps", "fast_path", "wandb_project", "eval_episodes"}
-ADJUSTABLE |= {"device", "threads", "env_workers", "compile"}
+ADJUSTABLE = PER_CALL | {"lr", "critic_lr", "total_steps", "fast_path", "wandb_project"}
+ADJUSTABLE |= {"device", "threads", "env_workers", "compile", "eval_episodes", "greedy"}
 ADJUSTABLE |= {"iterations", "eval_data", "eval_every", "checkpoint_every", "precision"}
 ADJUSTABLE |= {"micro_batch_tokens", "sample_batch", "activation_checkpointing", "concurrent_envs"}
-ADJUSTABLE |= {"model", "data"}  # they may have moved; the checkpoint verifies their contents
+# These files may have moved. The checkpoint verifies their contents.
+ADJUSTABLE |= {"model", "data", "demos", "normalization"}
 
 
 def flag(name: str) -> str:
@@ -51,16 +52,21 @@ def write_config(folder: Path, args: Any, earlier: dict[str, Any]) -> dict[str, 
     return config
 
 
-def read_config(args: Any) -> dict[str, Any]:
-    """The config of the existing run that `args.run_dir` names."""
-    require(args.run_dir, "--resume and --eval need --run-dir, the folder of an earlier run.")
-    path = Path(args.run_dir) / "config.json"
-    require(path.is_file(), f"{args.run_dir} holds no run: it has no config.json. Check --run-dir.")
+def open_config(folder: str, named_by: str = "--run-dir") -> dict[str, Any]:
+    path = Path(folder) / "config.json"
+    require(path.is_file(), f"{folder} holds no run: it has no config.json. Check {named_by}.")
     try:
         config = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} ({describe(error)}). Repair or restore it.") from error
     require(isinstance(config, dict) and "run_id" in config, f"plainrl did not write {path}.")
+    return config
+
+
+def read_config(args: Any) -> dict[str, Any]:
+    """The config of the existing run that `args.run_dir` names, if this script can continue it."""
+    require(args.run_dir, "--resume and --eval need --run-dir, the folder of an earlier run.")
+    config = open_config(args.run_dir)
     known = {field.name for field in dataclasses.fields(args)} | {"run_id", "command"}
     unknown = [flag(key) for key in config if key not in known and not key.endswith("_version")]
     require(
@@ -80,7 +86,7 @@ def check_unchanged(args: Any, config: dict[str, Any], may_change: set[str]) -> 
         require(
             name in may_change
             or saved == value
-            or (name == "env" and short(saved) == short(value)),
+            or (name == "env" and (saved is None or short(saved) == short(value))),
             f"The run in {args.run_dir} has {flag(name)} {config.get(name)}, not {value}.\n"
             "Leave the flag out, or start a new run.",
         )

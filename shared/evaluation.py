@@ -1,6 +1,7 @@
-"""`--eval` for the control scripts: play a trained policy, print its score, perhaps film it."""
+"""`--eval` for the control scripts: play a trained policy, print its score, film or record it."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from shared.config import ADJUSTABLE, check_unchanged, read_config
+from shared.demo_files import Demos, check_destination, write_demos
 from shared.run import load_trained
 from shared.vector_env import VectorEnv
 from shared.video import filming
@@ -15,29 +17,45 @@ from shared.video import filming
 
 @torch.no_grad()
 def evaluate(args: Any, envs: VectorEnv, agent: Any) -> dict[str, float]:
-    """Score `agent.best_action` over whole episodes, played one after another.
+    """Score `agent.act`, which gives an action or a chunk of them, over whole episodes.
 
-    Taking the first episodes to end among parallel copies would favour the short ones.
+    They are played one after another: taking the first to end among parallel copies would favour
+    the short ones.
     """
-    check_unchanged(args, read_config(args), ADJUSTABLE | {"seed", "env_kwargs"})
+    check_unchanged(args, read_config(args), ADJUSTABLE | {"seed", "env_kwargs", "replan"})
     step = load_trained(args, agent=agent)
+    if args.save_demos:
+        check_destination(Path(args.save_demos))
     device = next(agent.parameters()).device
+    record = []
 
-    def play(episodes: int, film: Any = None) -> None:
-        while len(envs.finished) < episodes:
-            if film:
+    def play_episode(film: Callable[[], object] = lambda: None) -> None:
+        while True:
+            plan = agent.act(torch.as_tensor(envs.obs, device=device), args.greedy).cpu().numpy()
+            for action in plan.swapaxes(0, 1)[: args.replan] if plan.ndim == 3 else [plan]:
                 film()
-            action = agent.best_action(torch.as_tensor(envs.obs, device=device))
-            envs.step(action.cpu().numpy())
+                obs, outcome = envs.obs, envs.step(action)
+                if args.save_demos:
+                    taken = envs.action_map(action).reshape(1, -1)
+                    record.append((obs, taken, outcome["reward"], outcome["terminated"]))
+                if outcome["terminated"] or outcome["truncated"]:
+                    return
 
     if args.video:
         with filming(envs.simulator.envs[0], Path(args.run_dir, "video.mp4")) as film:  # type: ignore[attr-defined]
-            play(1, film)
-    play(args.eval_episodes)
+            play_episode(film)
+    while len(envs.finished) < args.eval_episodes:
+        play_episode()
 
-    spread = float(np.std([episode_return for episode_return, _, _ in envs.finished]))
+    returns, lengths, _ = map(np.array, zip(*envs.finished, strict=True))
+    if args.save_demos:
+        obs, actions, rewards, terminated = map(np.concatenate, zip(*record, strict=True))
+        demos = Demos(obs, actions, lengths, args.env, args.env_kwargs)
+        write_demos(Path(args.save_demos), demos, rewards, terminated)
+        print(f"Recorded {len(lengths):,} episodes in {args.save_demos}")
+
     result = {name.removeprefix("charts/"): x for name, x in envs.episode_stats().items()}
     del result["return_last_100"]
-    result |= {"episodic_return_std": spread, "step": step}
+    result |= {"episodic_return_std": float(returns.std()), "step": step}
     print(json.dumps(result))
     return result

@@ -14,6 +14,8 @@ from tqdm import tqdm
 from shared.checkpoints import atomic_write
 from shared.errors import import_extra
 
+CLONE_LOSS = "losses/clone_loss"  # shown where there is no return to show
+
 
 def cut_log(path: Path, last_step: int) -> list[dict[str, Any]]:
     """Drop a log's rows past `last_step`, and a line that a crash left half written."""
@@ -90,8 +92,9 @@ class Progress:
         left = (now - self.began) / (done - self.first) * (self.total - done)
         recent = row.get("charts/return_last_100", row.get("charts/episodic_return"))
         shown = "-" if recent is None else f"{recent:,.{0 if abs(recent) >= 100 else 2}f}"
+        score = f"loss {row[CLONE_LOSS]:.3g}" if CLONE_LOSS in row else f"return {shown}"
         text = (
-            f"step {row['step']:,}  return {shown}  {row['charts/SPS']:,.0f} {self.unit}/s  "
+            f"step {row['step']:,}  {score}  {row['charts/SPS']:,.0f} {self.unit}/s  "
             f"{tqdm.format_interval(left)} left"
         )
         if not self.bar.disable:

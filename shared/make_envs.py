@@ -3,12 +3,13 @@
 import difflib
 import importlib
 import time
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from shared.errors import UserError, describe, import_user_module
+from shared.errors import UserError, describe, import_user_module, require
 from shared.hardware import cores
 from shared.simulators import InProcess, Simulator, Workers
 from shared.spaces import ActionMap, observation_size
@@ -27,6 +28,10 @@ def find_env_id(name: str) -> str:
         import_user_module(module)
     if name in gym.registry:
         return name
+    with suppress(Exception):  # beside a copied script, envs/ is absent or is the user's own
+        for env_id, entry_point in importlib.import_module("envs").CONTROL_TASKS.items():
+            if env_id not in gym.registry:
+                gym.register(env_id, entry_point)
     ids = {}
     for spec in sorted(gym.registry.values(), key=lambda spec: spec.version or 0):
         ids[spec.id.lower()] = ids[spec.id.removesuffix(f"-v{spec.version}").lower()] = spec.id
@@ -99,7 +104,7 @@ def choose_route(env: gym.Env, args: Any) -> tuple[Simulator, str]:
     return InProcess(copies), f"Gymnasium in this process ({batched})"
 
 
-def make_envs(args: Any) -> VectorEnv:
+def make_envs(args: Any, continuous: bool = False) -> VectorEnv:
     """The environments for training, or with `--eval` a single one of Gymnasium's own."""
     if args.eval:
         kwargs = dict(args.env_kwargs, **({"render_mode": "rgb_array"} if args.video else {}))
@@ -109,6 +114,10 @@ def make_envs(args: Any) -> VectorEnv:
         return VectorEnv(InProcess([env]), env, 1, args.seed + EVAL_SEED_OFFSET)
 
     with make_env(args.env, args.env_kwargs) as env:
+        require(
+            not (continuous and ActionMap(env.action_space).discrete),
+            f"{args.env} has a Discrete action space, and this policy needs a Box. Use PPO.",
+        )
         simulator, route = choose_route(env, args)
     envs = VectorEnv(simulator, env, args.num_envs, args.seed)
     print(f"{envs.name} x {args.num_envs}: {route}", flush=True)

@@ -37,7 +37,7 @@ class ObservationNormalizer(nn.Module):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, size: int, clip: float = 10.0) -> None:
+    def __init__(self, size: int, clip: float = 5.0) -> None:
         super().__init__()
         self.moments, self.clip = RunningMoments(size), clip
         self.register_buffer("shift", torch.zeros(size))

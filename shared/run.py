@@ -39,8 +39,8 @@ def new_folder(args: Any) -> Path:
             f"{folder} is not empty. Add --resume to continue it, or choose another --run-dir.",
         )
         return folder
-    name = f"{Path(sys.argv[0]).stem} {args.env} seed{args.seed} {time.strftime('%Y%m%d-%H%M%S')}"
-    name = re.sub(r"[^\w-]+", "_", name)[-150:]
+    name = f"{Path(sys.argv[0]).stem} {args.env or ''} seed{args.seed} "
+    name = re.sub(r"[^\w-]+", "_", name + time.strftime("%Y%m%d-%H%M%S"))[-150:]
     for copy in itertools.count(1):
         folder = Path("runs", name if copy == 1 else f"{name}_{copy}")
         try:

@@ -24,11 +24,12 @@ class Simulator(Protocol):
 
     def reset(self, seeds: list[int]) -> np.ndarray: ...
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+    def step(self, actions: np.ndarray, paused: np.ndarray) -> tuple[np.ndarray, ...]:
         """Returns fresh arrays: next_obs, reward, terminated, truncated, success, obs.
 
         `next_obs` is where the action led. `obs` is what to act on now: the same, or the start
-        of a new episode. `success` is NaN where the environment reports none.
+        of a new episode. `success` is NaN where the environment reports none. Environments marked
+        in `paused` stand still: their reward is 0, they do not end, and they repeat their `obs`.
         """
 
     def close(self) -> None: ...
@@ -46,11 +47,15 @@ class InProcess:
 
     def reset(self, seeds: list[int]) -> np.ndarray:
         starts = [env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds, strict=True)]
-        return np.stack([self.flatten(obs) for obs in starts])
+        self.obs = [self.flatten(obs) for obs in starts]
+        return np.stack(self.obs)
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+    def step(self, actions: np.ndarray, paused: np.ndarray) -> tuple[np.ndarray, ...]:
         rows = []
-        for env, action in zip(self.envs, actions, strict=True):
+        for env, action, wait, obs in zip(self.envs, actions, paused, self.obs, strict=True):
+            if wait:
+                rows.append((obs, 0.0, False, False, np.nan, obs))
+                continue
             outcome = env.step(action)
             require(
                 len(outcome) == 5, "step must return (obs, reward, terminated, truncated, info)."
@@ -62,6 +67,7 @@ class InProcess:
             reward = np.asarray(reward, np.float64).item()
             success = np.asarray(info.get("success", info.get("is_success")), np.float64).item()
             rows.append((next_obs, reward, bool(terminated), bool(truncated), success, obs))
+        self.obs = [row[-1] for row in rows]
         return tuple(np.array(column) for column in zip(*rows, strict=True))
 
     def close(self) -> None:
@@ -77,8 +83,8 @@ def work(pipe: Connection, make: CloudpickleWrapper, num_envs: int) -> None:
         try:
             simulator = InProcess([make() for _ in range(num_envs)])
             while call := pipe.recv():
-                method, argument = call
-                pipe.send((getattr(simulator, method)(argument), None))
+                method, arguments = call
+                pipe.send((getattr(simulator, method)(*arguments), None))
             simulator.close()
         except Exception:
             pipe.send((None, traceback.format_exc()))
@@ -102,10 +108,10 @@ class Workers:
             self.processes.append(process)
         atexit.register(self.close)
 
-    def call(self, method: str, argument: Any) -> list[Any]:
+    def call(self, method: str, *arguments: Any) -> list[Any]:
         for pipe, share in zip(self.pipes, self.shares, strict=True):
             with suppress(ConnectionError):  # reading the reply will tell
-                pipe.send((method, argument[share]))
+                pipe.send((method, [argument[share] for argument in arguments]))
         results = []
         for pipe, process in zip(self.pipes, self.processes, strict=True):
             try:
@@ -124,8 +130,8 @@ class Workers:
     def reset(self, seeds: list[int]) -> np.ndarray:
         return np.concatenate(self.call("reset", seeds))
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(map(np.concatenate, zip(*self.call("step", actions), strict=True)))
+    def step(self, actions: np.ndarray, paused: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(map(np.concatenate, zip(*self.call("step", actions, paused), strict=True)))
 
     def close(self) -> None:
         atexit.unregister(self.close)

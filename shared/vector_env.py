@@ -22,6 +22,7 @@ class VectorEnv:
         self.obs_size = observation_size(sample.observation_space)
         self.action_size, self.discrete = self.action_map.size, self.action_map.discrete
         self.steps = 0
+        self.nobody = np.zeros(num_envs, bool)
         self.finished: list[tuple[float, int, float]] = []  # return, length, success
         self.last_returns: deque[float] = deque(maxlen=100)
         self.reset()
@@ -48,14 +49,15 @@ class VectorEnv:
             )
         return values
 
-    def step(self, actions: np.ndarray) -> dict[str, np.ndarray]:
-        """Take one step in every environment and return the outcome, each entry [N, ...].
+    def step(self, actions: np.ndarray, paused: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """Take one step in every environment not `paused`. Each entry returned is [N, ...].
 
         `next_obs` is where the action led, even if the environment has since been reset.
         `first` marks a step that began its episode.
         """
         require(np.isfinite(actions).all(), "The policy chose a NaN action. Try a lower --lr.")
-        outcome = self.simulator.step(self.action_map(actions))
+        paused = self.nobody if paused is None else paused
+        outcome = self.simulator.step(self.action_map(actions), paused)
         next_obs, reward, terminated, truncated, success, obs = outcome
         step = {
             "next_obs": self.checked("observation", next_obs),
@@ -65,14 +67,33 @@ class VectorEnv:
             "first": self.lengths == 0,
         }
         self.obs = step["next_obs"] if obs is next_obs else self.checked("observation", obs)
-        self.steps += self.num_envs
+        self.steps += self.num_envs - int(np.count_nonzero(paused))
         self.returns += reward
-        self.lengths += 1
+        self.lengths += ~paused
         for i in (terminated | truncated).nonzero()[0]:
             self.finished.append((self.returns[i], self.lengths[i], success[i]))
             self.last_returns.append(float(self.returns[i]))
             self.returns[i] = self.lengths[i] = 0
         return step
+
+    def step_chunk(self, chunks: np.ndarray) -> dict[str, np.ndarray]:
+        """Execute [N, R, A] actions in order, as one transition with the summed reward.
+
+        An environment whose episode ends waits at the start of its next one for the others.
+        `executed`, [N, R], marks the actions that were carried out.
+        """
+        executed = np.zeros(chunks.shape[:2], bool)
+        executed[:, 0] = True
+        total = self.step(chunks[:, 0])
+        for i in range(1, chunks.shape[1]):
+            ended = total["terminated"] | total["truncated"]
+            if ended.all():
+                break
+            step, executed[:, i] = self.step(chunks[:, i], ended), ~ended
+            total["next_obs"] = np.where(ended[:, None], total["next_obs"], step["next_obs"])
+            for name in ("reward", "terminated", "truncated"):
+                total[name] = total[name] + step[name]
+        return total | {"executed": executed}
 
     def episode_stats(self) -> dict[str, float]:
         """Means over the episodes that finished since the last call, from raw rewards."""

@@ -20,7 +20,7 @@ def test_grpo_gradient_equals_trls(tiny):
 
 
 def test_the_gpu_check_covers_every_script_and_passes_on_the_cpu():
-    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--device", "cpu"]
+    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--device=cpu", "--steps=4096"]
     done = subprocess.run(command, env=ENVIRON, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout
     assert all(f"| {path.stem}," in done.stdout for path in (ROOT / "algos").glob("[a-z]*.py"))

@@ -29,7 +29,9 @@ def test_parity_with_gymnasium(name, kwargs, steps):
     space, episodes = theirs[0].action_space, np.zeros(len(seeds))
     for _ in range(steps):
         actions = rng.uniform(space.low, space.high, (len(seeds), *space.shape)).astype(np.float32)
-        next_obs, reward, terminated, truncated, _, obs = ours.step(actions)
+        next_obs, reward, terminated, truncated, _, obs = ours.step(
+            actions, np.zeros(len(actions), bool)
+        )
         for i, env in enumerate(theirs):
             expected, expected_reward, *ends, _ = env.step(actions[i])
             np.testing.assert_array_equal(next_obs[i], expected)
@@ -45,8 +47,9 @@ def test_a_restored_batch_continues_identically(name):
     first, second = (TASKS[name](gym.make(name, max_episode_steps=30), 3, n) for n in (1, 2))
     first.reset([1, 2, 3]), second.reset([4, 5, 6])
     actions = np.random.default_rng(0).uniform(-0.4, 0.4, (60, 3, first.model.nu))
+    paused = np.zeros(3, bool)
     for action in actions[:20]:
-        first.step(action)
+        first.step(action, paused)
     assert second.restore(first.snapshot())
     for action in actions[20:]:
-        np.testing.assert_equal(first.step(action), second.step(action))
+        np.testing.assert_equal(first.step(action, paused), second.step(action, paused))

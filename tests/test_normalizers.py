@@ -24,9 +24,7 @@ def test_observations_are_clipped_and_applying_changes_nothing():
     normalizer = ObservationNormalizer(2)
     normalizer.update(torch.tensor([[0.0, 5], [4, 5]]))
     before = {name: x.clone() for name, x in normalizer.state_dict().items()}
-    assert_close(
-        normalizer(torch.tensor([[6.0, 5], [-98, 6]])), torch.tensor([[2.0, 0], [-10, 10]])
-    )
+    assert_close(normalizer(torch.tensor([[6.0, 5], [-98, 6]])), torch.tensor([[2.0, 0], [-5, 5]]))
     assert_close(dict(normalizer.state_dict()), before)
 
 

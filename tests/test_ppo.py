@@ -22,7 +22,7 @@ def collect(env="Pendulum", **settings):
     args = ppo.Args(env=env, **{"num_envs": 3, "num_steps": 8, "minibatch_size": 6, **settings})
     with make_envs(args) as envs:
         agent = ppo.Agent(envs.obs_size, envs.action_size, envs.discrete, args)
-        return args, agent, ppo.rollout(agent, envs, args.num_steps, CPU)
+        return args, agent, ppo.rollout(agent, envs, args, CPU)
 
 
 def learn(args, agent, batch, lr=1e-3, loss_fn=ppo.ppo_loss):
@@ -128,11 +128,11 @@ def test_ratio_starts_at_one_even_when_actions_are_clipped(env):
 
 
 def test_training_on_a_clipped_action_is_reported():
-    args = ppo.Args(env="Pendulum", num_envs=3, minibatch_size=6, init_std=5.0)
+    args = ppo.Args(env="Pendulum", num_envs=3, num_steps=8, minibatch_size=6, init_std=5.0)
     with make_envs(args) as envs:
         agent, step = ppo.Agent(3, 1, False, args), envs.step
         envs.step = lambda action: step(action.clip(-1, 1, out=action))
-        batch = ppo.rollout(agent, envs, 8, CPU)
+        batch = ppo.rollout(agent, envs, args, CPU)
     assert learn(args, agent, batch)[0]["checks/ratio_error"] > 0.1
 
 

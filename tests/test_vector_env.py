@@ -103,3 +103,32 @@ def test_evaluation_cuts_an_endless_episode():
     assert gym.spec(find_env_id("CliffWalking")).max_episode_steps is None
     with make_envs(Args("CliffWalking", eval=True)) as envs:
         assert [envs.step(np.array([0]))["truncated"][0] for _ in range(10_000)][-1]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_a_chunk_stops_where_its_episode_ends(workers, ending):
+    args = Args("toy_envs:Counter", {"ending": ending}, num_envs=2, env_workers=workers)
+    with make_envs(args) as envs:
+        envs.step(np.zeros((2, 2)), paused=np.array([True, False]))  # the second is a step ahead
+        chunk = envs.step_chunk(np.zeros((2, 4, 2)))
+    assert chunk["executed"].tolist() == [[1, 1, 1, 0], [1, 1, 0, 0]]
+    assert chunk["reward"].tolist() == [3, 2] and chunk["first"].tolist() == [True, False]
+    assert chunk["next_obs"].tolist() == [[3], [3]] and envs.obs.tolist() == [[-100], [-100]]
+    assert chunk[ending].all() and not (chunk["terminated"] & chunk["truncated"]).any()
+    assert envs.steps == 6 and envs.episode_stats()["charts/episodic_length"] == 3
+
+
+@pytest.mark.parametrize("env", ["Hopper", "Walker2d", "HalfCheetah", "Ant", "Humanoid"])
+def test_chunks_are_the_same_on_the_fast_path(env):
+    outcomes = []
+    for fast_path in (True, False):
+        args = Args(env, {"max_episode_steps": 23}, num_envs=3, env_workers=1, fast_path=fast_path)
+        with make_envs(args) as envs:
+            envs.step(np.zeros((3, envs.action_size)), paused=np.array([True, False, False]))
+            chunks = np.random.default_rng(0).normal(size=(14, 3, 4, envs.action_size))
+            outcomes.append([envs.step_chunk(chunk) | {"obs": envs.obs} for chunk in chunks])
+    assert any(len(set(chunk["executed"].sum(1))) > 1 for chunk in outcomes[0])
+    for fast, plain in zip(*outcomes, strict=True):
+        for name in fast:
+            np.testing.assert_allclose(fast[name], plain[name], rtol=1e-6, err_msg=name)

@@ -1,0 +1,180 @@
+"""Behaviour cloning: fit a Gaussian, flow or diffusion policy to demonstrations.
+
+The networks are the trainers' own, so that `--init-from` can fine-tune the result: a Gaussian
+policy with ppo_mujoco.py, a flow with fpo.py or dppo.py, and a diffusion policy with dppo.py.
+The losses and the file formats: docs/clone.md.
+
+    python algos/clone.py --demos hopper.npz --policy flow --run-dir runs/clone
+    python algos/fpo.py --init-from runs/clone
+
+Shapes: B samples in a minibatch, O observation size, H steps in a chunk, A action size.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from algos import dppo, fpo, ppo_mujoco
+from shared.buffers import Batch, check_chunks
+from shared.cli import Count, Kwargs, Positive, launch
+from shared.demos import DemoSet
+from shared.errors import require
+from shared.evaluation import evaluate
+from shared.hardware import setup
+from shared.make_envs import make_envs
+from shared.run import Run
+
+STEPS_PER_ITERATION = 100  # optimiser steps between rows of the logs
+
+
+@dataclass
+class Args:
+    demos: str | None = None
+    """A robomimic HDF5 file or a DPPO npz file, such as --eval --save-demos writes."""
+    normalization: str | None = None
+    """The ranges an npz was scaled by, or none. Default: in it, or normalization.npz beside it."""
+    obs_keys: list[str] = field(default_factory=list)
+    """The HDF5 observations to join, in order. Default: robomimic's usual four, or all vectors."""
+    env: str | None = None
+    """The environment, for its action bounds and for --eval. Default: the one the file names."""
+    env_kwargs: Kwargs = field(default_factory=dict)
+    """Options for the environment, as key=value pairs or a JSON object."""
+    seed: int = 1
+    """Seeds the network and the minibatches."""
+
+    total_steps: Count = 10_000
+    """Optimiser steps to train for."""
+    minibatch_size: Count = 256
+    """Samples in one optimiser step."""
+    lr: Positive = 3e-3
+    """Adam's first learning rate. It falls to zero along a cosine."""
+    max_grad_norm: Positive = 1.0
+    """Longer gradients are scaled down to this length."""
+
+    policy: Literal["gaussian", "flow", "diffusion"] = "flow"
+    """The kind of policy. For Discrete actions, gaussian gives a categorical one."""
+    hidden_size: Count = 64
+    """Width of the two hidden layers."""
+    horizon: Count = 1
+    """Actions that a flow or diffusion policy predicts at once: a chunk."""
+    replan: Count | None = None
+    """Actions of a chunk that are executed before the next decision. Default: all."""
+    denoise_steps: Count = 4
+    """Steps from noise to an action."""
+
+    run_dir: str | None = None
+    """The run folder. Default: a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --run-dir."""
+    eval: bool = False
+    """Score the run in --run-dir instead of training."""
+    eval_episodes: Count = 10
+    """Episodes that --eval plays."""
+    greedy: bool = True
+    """With --eval, act without noise instead of sampling."""
+    video: bool = False
+    """With --eval, film the first episode."""
+    save_demos: str | None = None
+    """With --eval, record the episodes in this .npz or .hdf5 file."""
+    wandb_project: str | None = None
+    """Mirror the metrics to this Weights & Biases project."""
+
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes CUDA if present."""
+    threads: Count = 1
+    """PyTorch's CPU threads. Networks this small gain little from more."""
+
+
+# ---- Networks ----
+
+
+def make_agent(obs_size: int, action_size: int, discrete: bool, args: Args) -> Any:
+    if args.policy == "gaussian":
+        require(args.horizon == 1, "A Gaussian policy predicts no chunks. Leave out --horizon.")
+        settings = ppo_mujoco.Args(hidden_size=args.hidden_size)
+        return ppo_mujoco.Agent(obs_size, action_size, discrete, settings)
+    require(not discrete, f"{args.env} has Discrete actions. Clone them with --policy gaussian.")
+    trainer = fpo if args.policy == "flow" else dppo
+    shape = {name: getattr(args, name) for name in ("hidden_size", "horizon", "denoise_steps")}
+    return trainer.Agent(obs_size, action_size, trainer.Args(**shape))
+
+
+# ---- Maths ----
+
+
+def gaussian_loss(agent: ppo_mujoco.Agent, obs: Tensor, minibatch: Batch) -> Tensor:
+    """The negative log-likelihood, which fits the standard deviation too."""
+    return -agent.policy(agent.actor(obs)).log_prob(minibatch["action"][:, 0]).mean()
+
+
+def flow_loss(agent: fpo.Agent, obs: Tensor, minibatch: Batch) -> Tensor:
+    """A flow may be asked for its velocity at any time."""
+    return velocity_error(agent.actor, obs, minibatch, torch.rand(len(obs), device=obs.device))
+
+
+def diffusion_loss(agent: dppo.Agent, obs: Tensor, minibatch: Batch) -> Tensor:
+    """A diffusion policy is asked only at the K noise levels of its schedule."""
+    k = torch.randint(agent.denoise_steps, (len(obs),), device=obs.device)
+    signal, noise, *_ = agent.schedule[k].unbind(-1)
+    return velocity_error(agent.actor, obs, minibatch, noise / (signal + noise))
+
+
+def velocity_error(actor: nn.Module, obs: Tensor, minibatch: Batch, t: Tensor) -> Tensor:
+    """The mean squared error at times t, [B], leaving out steps past the end of an episode."""
+    action, noise = minibatch["action"], torch.randn_like(minibatch["action"])  # [B, H, A]
+    x = torch.lerp(action, noise, t[:, None, None])
+    error = (actor(obs, x, t) - (noise - action)).square().mean(-1)  # [B, H]
+    return (error * minibatch["executed"]).sum() / minibatch["executed"].sum()
+
+
+# ---- Update ----
+
+
+def update(
+    agent: Any, optimizer: torch.optim.Optimizer, demos: DemoSet, steps: range, args: Args
+) -> dict[str, float]:
+    loss_fn: Any = {"gaussian": gaussian_loss, "flow": flow_loss, "diffusion": diffusion_loss}
+    parameters, losses = list(agent.parameters()), []
+    for step in steps:
+        lr = args.lr * (1 + math.cos(math.pi * step / args.total_steps)) / 2
+        optimizer.param_groups[0]["lr"] = lr
+        minibatch = demos.draw(args.minibatch_size)
+        optimizer.zero_grad()
+        loss = loss_fn[args.policy](agent, agent.normalizer(minibatch["raw_obs"]), minibatch)
+        loss.backward()
+        nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+        optimizer.step()
+        losses.append(loss.detach())
+    return {"charts/learning_rate": lr, "losses/clone_loss": torch.stack(losses).mean().item()}
+
+
+# ---- Main ----
+
+
+def main(args: Args) -> None:
+    check_chunks(args)
+    device = setup(args)
+    if args.eval:
+        require(args.env, "The demonstrations named no environment to play in. Pass --env.")
+        with make_envs(args) as envs:
+            agent = make_agent(envs.obs_size, envs.action_size, envs.discrete, args).to(device)
+            evaluate(args, envs, agent)
+        return
+
+    demos = DemoSet(args, device)
+    agent = make_agent(demos.obs_size, demos.action_size, demos.discrete, args).to(device)
+    agent.normalizer.update(demos.columns["raw_obs"])
+    optimizer = torch.optim.Adam(agent.parameters(), args.lr, fused=True)
+    iterations = math.ceil(args.total_steps / STEPS_PER_ITERATION)
+
+    with Run(args, iterations, demos=demos, agent=agent, optimizer=optimizer) as run:
+        for iteration in run:
+            end = min((iteration + 1) * STEPS_PER_ITERATION, args.total_steps)
+            run.log(end, update(agent, optimizer, demos, range(run.step, end), args))
+
+
+if __name__ == "__main__":
+    launch(main, Args)

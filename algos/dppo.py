@@ -1,0 +1,491 @@
+"""DPPO: PPO for a diffusion or flow policy, with each denoising step treated as an action.
+
+The probability of a denoised action is intractable, but every step on the way to it is a
+Gaussian. So DPPO nests a short decision process, the denoising chain, inside each decision of
+the environment. All its steps share that decision's advantage, and each has its own ratio.
+
+Paper: Ren et al. 2024, arxiv.org/abs/2409.00588. The equations: docs/dppo.md.
+
+Where we depart from the paper:
+- Advantages, time limits, normalisers, gradient clipping and the schedule are ppo_mujoco.py's.
+- The network predicts a velocity, not the noise, and starts as the denoiser of a Gaussian.
+- Steps are scored by the very Gaussian that drew them: one noise floor, and no clamps.
+- The networks are small and the chain is short, to suit a CPU.
+
+    python algos/dppo.py --env Hopper
+    python algos/dppo.py --env Hopper --policy flow
+
+Step k = 0 starts from pure noise, at time t = 1. Step K - 1 gives the action.
+Shapes: T decisions, N environments, K denoising steps, J of them trained, B samples in a
+minibatch, O observation size, H steps in a chunk, R of them executed, A action size.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Normal
+
+from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations, minibatches
+from shared.cli import Count, Fraction, Kwargs, Positive, Weight, Whole, launch
+from shared.errors import require
+from shared.evaluation import evaluate
+from shared.hardware import compiled, setup
+from shared.make_envs import make_envs
+from shared.normalizers import ObservationNormalizer, RewardNormalizer
+from shared.pretrained import load_pretrained
+from shared.run import Run
+from shared.vector_env import VectorEnv
+
+
+@dataclass
+class Args:
+    env: str = "Hopper"
+    """A short name, a Gymnasium id, or module:Id for your own environment."""
+    env_kwargs: Kwargs = field(default_factory=dict)
+    """Options for the environment, as key=value pairs or a JSON object."""
+    seed: int = 1
+    """Seeds the networks, the sampling and the environments."""
+
+    total_steps: Count = 1_228_800
+    """Environment steps to train for, rounded down to whole rollouts."""
+    num_envs: Count = 32
+    """Environments stepped together."""
+    num_steps: Count = 64
+    """Decisions that each environment makes in a rollout."""
+    minibatch_size: Count = 512
+    """Decisions' worth of denoising steps in one optimiser step."""
+    epochs: Count = 3
+    """Passes over each rollout."""
+
+    lr: Positive = 1e-3
+    """Adam's learning rate for the actor."""
+    critic_lr: Positive = 2e-3
+    """The same for the critic."""
+    anneal_lr: bool = True
+    """Lower both rates in a straight line to zero."""
+    gamma: Fraction = 0.995
+    """Discount per decision."""
+    gae_lambda: Fraction = 0.93
+    """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
+    normalize_advantages: bool = True
+    """Give each rollout's advantages zero mean and unit variance."""
+    clip: Positive = 0.04
+    """How far a probability ratio may move from 1 and still be rewarded, at the last step."""
+    first_clip: Positive | None = None
+    """The same at the noisiest trained step, rising exponentially to --clip. Default: --clip."""
+    denoise_gamma: Fraction = 1.0
+    """Discount on the advantage for each denoising step that is still to come."""
+    value_clip: Positive | None = None
+    """How far a value may move from its old estimate and still be rewarded."""
+    value_coef: Weight = 0.5
+    """Weight of the value loss."""
+    max_grad_norm: Positive = 0.5
+    """Longer gradients are scaled down to this length."""
+    target_kl: Positive | None = None
+    """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
+    hidden_size: Count = 64
+    """Width of the two hidden layers, in the actor and in the critic."""
+    init_std: Positive = 0.45
+    """The first policy denoises towards a Gaussian this wide. Action bounds lie at -1 and 1."""
+    horizon: Count = 1
+    """Actions that the policy predicts at once: a chunk."""
+    replan: Count | None = None
+    """Actions of a chunk that are executed before the next decision. Default: all."""
+    policy: Literal["diffusion", "flow"] = "diffusion"
+    """Denoise by DDPM, or by a stochastic version of a flow."""
+    denoise_steps: Count = 4
+    """Steps from noise to an action."""
+    finetune_steps: Count | None = None
+    """Train only this many last steps. Default: all, or half of them with --init-from."""
+    min_std: Positive = 0.1
+    """The least noise that a denoising step adds."""
+    noise_level: Positive = 0.7
+    """With --policy flow, scales the noise that the steps add."""
+
+    init_from: str | None = None
+    """Fine-tune the policy in this run folder. --lr then defaults to a tenth of its usual value."""
+    critic_warmup: Whole = 5
+    """With --init-from, the first iterations, in which only the critic learns."""
+
+    run_dir: str | None = None
+    """The run folder. Default: a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --run-dir."""
+    eval: bool = False
+    """Score the run in --run-dir instead of training."""
+    eval_episodes: Count = 10
+    """Episodes that --eval plays."""
+    greedy: bool = True
+    """With --eval, denoise from zero and add no noise, instead of sampling."""
+    video: bool = False
+    """With --eval, film the first episode."""
+    save_demos: str | None = None
+    """With --eval, record the episodes in this .npz or .hdf5 file, for clone.py."""
+    wandb_project: str | None = None
+    """Mirror the metrics to this Weights & Biases project."""
+
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes CUDA if present."""
+    compile: bool = False
+    """Run the loss through torch.compile, with CUDA graphs on a GPU."""
+    threads: Count = 1
+    """PyTorch's CPU threads. Networks this small gain little from more."""
+    fast_path: bool = True
+    """Step the five MuJoCo locomotion tasks as one batch instead of through Gymnasium."""
+    env_workers: Count | None = None
+    """Threads or processes that step the environments. Default: all cores, where that pays."""
+
+
+# ---- Networks ----
+
+
+def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+    return nn.Sequential(
+        linear(inputs, hidden, math.sqrt(2)),
+        nn.SiLU(),
+        linear(hidden, hidden, math.sqrt(2)),
+        nn.SiLU(),
+        linear(hidden, outputs, output_gain),
+    )
+
+
+class Actor(nn.Module):
+    """Predicts the velocity, noise - action, from their blend x = t * noise + (1 - t) * action."""
+
+    frequencies: Tensor
+    variance: Tensor
+
+    def __init__(self, obs_size: int, chunk_size: int, hidden: int, init_std: float) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", torch.tensor([1.0, 2.0, 4.0, 8.0]))
+        self.register_buffer("variance", torch.tensor(init_std**2))
+        self.net = mlp(obs_size + chunk_size + 8, hidden, chunk_size, output_gain=0.01)
+
+    def forward(self, obs: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        """[..., O], [..., H, A] and [...] -> [..., H, A]"""
+        angles = t[..., None] * self.frequencies
+        inputs = torch.cat([obs, x.flatten(-2), angles.cos(), angles.sin()], dim=-1)
+        # If actions are N(0, variance), the best prediction is gain * x. The network adds to
+        # that, so the first policy is a sound one and only the difference has to be learned.
+        gain = (t - (1 - t) * self.variance) / (t.square() + (1 - t).square() * self.variance)
+        return gain[..., None, None] * x + self.net(inputs).view_as(x)
+
+
+class Agent(nn.Module):
+    """The actor and the critic. Both take observations that have been through `normalizer`."""
+
+    schedule: Tensor
+
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.chunk_shape, self.denoise_steps = (args.horizon, action_size), args.denoise_steps
+        self.frozen_steps = args.denoise_steps - (args.finetune_steps or args.denoise_steps)
+        self.flow, self.min_std = args.policy == "flow", args.min_std
+        schedule = (
+            flow_schedule(args.denoise_steps, args.noise_level)
+            if self.flow
+            else ddpm_schedule(args.denoise_steps)
+        )
+        self.register_buffer("schedule", schedule.float(), persistent=False)  # [K, 5]
+        self.normalizer = ObservationNormalizer(obs_size)
+        self.actor = Actor(obs_size, args.horizon * action_size, args.hidden_size, args.init_std)
+        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
+        if self.frozen_steps:  # the first steps stay with the network that we started from
+            self.base = copy.deepcopy(self.actor).requires_grad_(False)
+
+    def transition(self, network: nn.Module, obs: Tensor, x: Tensor, k: Tensor) -> Normal:
+        """Where denoising step k takes x. [..., O], [..., H, A] and [...] -> [..., H, A]"""
+        signal, noise, clean_share, x_share, std = self.schedule[k, None, None].unbind(-1)
+        # x = signal * action + noise * N(0, 1). Rescaled, it is the blend that the network knows.
+        blend, t = x / (signal + noise), noise / (signal + noise)
+        clean = blend - t * network(obs, blend, t[..., 0, 0])  # the guess at the action
+        if not self.flow:
+            clean = clean.clamp(-1, 1)
+        # Without a floor the last steps would be all but certain, and would not explore.
+        std = std.clamp(min=self.min_std)
+        return Normal(clean_share * clean + x_share * x, std, validate_args=False)
+
+    def denoise(self, obs: Tensor, greedy: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """The trained part of the chain, [N, J + 1, H, A], and its steps' means and deviations."""
+        x = obs.new_zeros(len(obs), *self.chunk_shape)
+        chain, steps = [x if greedy else x.normal_()], []
+        for k in range(self.denoise_steps):
+            network = self.base if k < self.frozen_steps else self.actor
+            index = torch.full((len(obs),), k, device=obs.device)
+            steps.append(self.transition(network, obs, chain[-1], index))
+            chain.append(steps[-1].mean if greedy else steps[-1].rsample())
+        means, stds = [step.mean for step in steps], [step.stddev for step in steps]
+        x, mean, std = (torch.stack(part[self.frozen_steps :], 1) for part in (chain, means, stds))
+        return x, mean, std
+
+    def value(self, obs: Tensor) -> Tensor:
+        return self.critic(obs).squeeze(-1)  # [..., O] -> [...]
+
+    def act(self, raw_obs: Tensor, greedy: bool) -> Tensor:
+        """What --eval plays."""
+        return self.denoise(self.normalizer(raw_obs), greedy)[0][:, -1]
+
+
+# ---- Maths ----
+
+
+def ddpm_schedule(steps: int) -> Tensor:
+    """The cosine schedule: for each step, a row of the five numbers that `transition` names."""
+    t = torch.arange(steps + 1, dtype=torch.float64) / steps
+    f = torch.cos((t + 0.008) / 1.008 * math.pi / 2).square()
+    beta = (1 - f[1:] / f[:-1]).clamp(max=0.999)
+    alpha_bar = (1 - beta).cumprod(0)
+    cleaner = alpha_bar / (1 - beta)  # alpha_bar one step nearer to the action
+    clean_share = beta * cleaner.sqrt() / (1 - alpha_bar)
+    x_share = (1 - beta).sqrt() * (1 - cleaner) / (1 - alpha_bar)
+    std = (beta * (1 - cleaner) / (1 - alpha_bar)).sqrt()
+    columns = [alpha_bar.sqrt(), (1 - alpha_bar).sqrt(), clean_share, x_share, std]
+    return torch.stack(columns, dim=1).flip(0)  # noisiest first
+
+
+def flow_schedule(steps: int, noise_level: float) -> Tensor:
+    """The same five numbers for a flow.
+
+    Each Euler step adds noise of scale s, and a drift towards (1 - t) * action that offsets it.
+    """
+    h, t = 1 / steps, torch.arange(steps, 0, -1, dtype=torch.float64) / steps
+    s = noise_level * (t / (1 - t).clamp(min=h)).sqrt()
+    drift = h * s.square() / (2 * t.square())
+    clean_share, x_share = h / t + drift * (1 - t), 1 - h / t - drift
+    return torch.stack([1 - t, t, clean_share, x_share, s * math.sqrt(h)], dim=1)
+
+
+def step_log_prob(step: Normal, x: Tensor, executed: Tensor) -> Tensor:
+    """A mean over the executed numbers, not a sum, so that one clip suits any size of chunk."""
+    log_prob = step.log_prob(x).mean(-1)[..., : executed.shape[-1]]  # [..., H, A] -> [..., R]
+    return (log_prob * executed).sum(-1) / executed.sum(-1)
+
+
+def clip_schedule(first: float, last: float, steps: int) -> Tensor:
+    """The clip of each trained step. A change at a noisy step moves every step after it."""
+    rise = torch.linspace(3, 0, steps).flip(0).expm1() / math.expm1(3)
+    return first + (last - first) * rise
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> Tensor:
+    """Generalised advantage estimates. Every tensor is [T, N]."""
+    # Nothing follows a termination. A time limit only ends our view of the episode, so the
+    # value of the state it reached still counts.
+    td_error = reward + gamma * next_value * ~terminated - value
+    # After either ending, the next row belongs to another episode and must not leak back.
+    decay = gamma * gae_lambda * ~(terminated | truncated)
+
+    advantage = td_error.clone()
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += decay[t] * advantage[t + 1]
+    return advantage
+
+
+def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
+    """The minimum takes the gloomier view: gains end at the clip, while losses count in full."""
+    clipped = ratio.clamp(1 - clip, 1 + clip)
+    return -torch.min(ratio * advantage, clipped * advantage).mean()
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
+    error = (value - target).square()
+    if clip is not None:
+        clipped = old_value + (value - old_value).clamp(-clip, clip)
+        error = torch.max(error, (clipped - target).square())
+    return 0.5 * error.mean()
+
+
+def dppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]:
+    """The loss to minimise, and its ingredients for the logs. A sample is one denoising step."""
+    step = agent.transition(agent.actor, minibatch["obs"], minibatch["x"], minibatch["k"])
+    log_prob = step_log_prob(step, minibatch["next_x"], minibatch["executed"])
+    log_ratio = log_prob - minibatch["old_log_prob"]  # [B]
+    ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn every gradient into NaN
+    value = agent.value(minibatch["obs"])  # [B]
+
+    clip = minibatch["clip"]
+    actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], clip)
+    critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
+    loss = actor_loss + args.value_coef * critic_loss
+    return loss, {
+        "log_ratio": log_ratio,
+        "clip": clip,
+        "policy_loss": actor_loss,
+        "value_loss": critic_loss,
+    }
+
+
+def diagnostics(record: list[Batch], batch: Batch) -> dict[str, Tensor]:
+    """What one epoch's minibatches say about the health of the update."""
+    parts = {name: torch.stack([step[name] for step in record]) for name in record[0]}
+    log_ratio, target = parts["log_ratio"], batch["target"]
+    unexplained = (target - batch["old_value"]).var() / (target.var() + 1e-8)
+    return {
+        "losses/policy_loss": parts["policy_loss"].mean(),
+        "losses/value_loss": parts["value_loss"].mean(),
+        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
+        "losses/old_approx_kl": -log_ratio.mean(),
+        "losses/clipfrac": (log_ratio.expm1().abs() > parts["clip"]).float().mean(),
+        "losses/explained_variance": 1 - unexplained,
+    }
+
+
+# ---- Rollout ----
+
+
+@torch.no_grad()
+def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> Batch:
+    """Make T decisions. Whatever can wait until the end is done there, once for all of them."""
+    buffer = RolloutBuffer()
+    for _ in range(args.num_steps):
+        raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
+        chain, mean, std = agent.denoise(agent.normalizer(raw_obs))
+        # The environment gets a scaled and clipped copy. We train on the sample itself.
+        outcome = envs.step_chunk(chain[:, -1, : args.replan].cpu().numpy())
+        buffer.add(raw_obs=raw_obs, chain=chain, mean=mean, std=std, **outcome)
+
+    batch = buffer.stack(device)  # [T, N, ...]
+    steps = Normal(batch["mean"], batch["std"], validate_args=False)  # [T, N, J, H, A]
+    next_x, executed = batch["chain"][:, :, 1:], batch["executed"][:, :, None]
+    batch["old_log_prob"] = step_log_prob(steps, next_x, executed)
+    return batch
+
+
+@torch.no_grad()
+def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Batch:
+    """What the loss needs from a rollout. `reward` is the normalised one."""
+    obs = agent.normalizer(batch["raw_obs"])
+    value, next_value = agent.value(obs), agent.value(agent.normalizer(batch["next_obs"]))
+    ends = batch["terminated"], batch["truncated"]
+    advantage = gae(reward, value, next_value, *ends, args.gamma, args.gae_lambda)
+    target = value + advantage
+    if args.normalize_advantages:
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+
+    # The inner process: every decision becomes J samples, and the reward follows the last.
+    chain, old_log_prob = batch["chain"].flatten(0, 1), batch["old_log_prob"].flatten(0, 1)
+    decisions, trained = old_log_prob.shape  # T * N, J
+    k = torch.arange(agent.frozen_steps, args.denoise_steps, device=obs.device)
+    clip = clip_schedule(args.first_clip or args.clip, args.clip, trained).to(obs.device)
+
+    def repeat(x: Tensor) -> Tensor:  # [T, N, ...] -> [T * N, J, ...]
+        return x.flatten(0, 1).unsqueeze(1).expand(decisions, trained, *x.shape[2:])
+
+    return {
+        "obs": repeat(obs),
+        "x": chain[:, :-1],
+        "next_x": chain[:, 1:],
+        "k": k.expand(decisions, trained),
+        "clip": clip.expand(decisions, trained),
+        "executed": repeat(batch["executed"]),
+        "old_log_prob": old_log_prob,
+        "old_value": repeat(value),
+        "target": repeat(target),
+        "advantage": repeat(advantage) * args.denoise_gamma ** (args.denoise_steps - 1 - k),
+    }
+
+
+# ---- Update ----
+
+
+def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
+    actor = agent.actor.parameters()
+    groups = [{"params": list(part)} for part in (actor, agent.critic.parameters())]
+    return torch.optim.Adam(groups, eps=1e-5, fused=True)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args: Args) -> float:
+    """Returns the actor's rate. A pretrained actor waits until its new critic has some sense."""
+    left = 1 - iteration / total if args.anneal_lr else 1.0
+    actor, critic = optimizer.param_groups
+    actor["lr"] = 0.0 if args.init_from and iteration < args.critic_warmup else args.lr * left
+    critic["lr"] = args.critic_lr * left
+    return actor["lr"]
+
+
+def update(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
+) -> dict[str, float]:
+    parameters = list(agent.parameters())
+    # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
+    with torch.no_grad():
+        ratio_error = dppo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
+
+    for _ in range(args.epochs):
+        record = []
+        for minibatch in minibatches(batch, args.minibatch_size * batch["k"].shape[1]):
+            optimizer.zero_grad()
+            loss, parts = loss_fn(agent, minibatch, args)
+            loss.backward()
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            optimizer.step()
+            # Copies, because a CUDA graph writes its next outputs to the same memory.
+            record.append({name: part.detach().clone() for name, part in parts.items()})
+
+        stats = diagnostics(record, batch)
+        stats["checks/ratio_error"] = ratio_error
+        # Reading a number makes the CPU wait for the GPU, so read them all at once.
+        scalars = dict(zip(stats, torch.stack(list(stats.values())).tolist(), strict=True))
+        if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
+            break
+    return scalars
+
+
+# ---- Main ----
+
+
+def main(args: Args) -> None:
+    default = math.ceil(args.denoise_steps / 2) if args.init_from else args.denoise_steps
+    args.finetune_steps = args.finetune_steps or default
+    require(args.finetune_steps <= args.denoise_steps, "--finetune-steps exceeds --denoise-steps.")
+    args.replan = check_chunks(args)
+    iterations = count_iterations(args, args.replan)
+    device = setup(args)
+    with make_envs(args, continuous=True) as envs:
+        agent = Agent(envs.obs_size, envs.action_size, args).to(device)
+        if args.eval:
+            evaluate(args, envs, agent)
+            return
+
+        load_pretrained(args, agent)
+        optimizer = make_optimizer(agent)
+        reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
+        loss_fn = compiled(dppo_loss, device) if args.compile else dppo_loss
+
+        saved = {"agent": agent, "optimizer": optimizer, "reward_normalizer": reward_normalizer}
+        with Run(args, iterations, envs=envs, **saved) as run:
+            for iteration in run:
+                lr = set_rates(optimizer, iteration, iterations, args)
+                batch = rollout(agent, envs, args, device)
+                reward_normalizer.update(batch["reward"], batch["first"])
+                samples = add_advantages(agent, batch, reward_normalizer(batch["reward"]), args)
+                scalars = update(agent, optimizer, samples, args, loss_fn)
+                # Only now, so that the update saw observations exactly as the rollout did.
+                if not args.init_from:  # a pretrained policy keeps the statistics it knows
+                    agent.normalizer.update(batch["raw_obs"])
+
+                run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
+
+
+if __name__ == "__main__":
+    launch(main, Args)

@@ -1,0 +1,427 @@
+"""FPO: flow policy optimisation. PPO for a policy that turns noise into actions.
+
+A flow policy can have many modes, but the probability of its action is costly to compute. Its
+flow-matching loss is cheap, and falls as the action becomes more likely. So FPO keeps PPO and
+replaces the probability ratio with exp(old loss - new loss).
+
+Papers: McAllister et al. 2025, arxiv.org/abs/2507.21053, and FPO++, arxiv.org/abs/2602.02481.
+The equations: docs/fpo.md.
+
+Where we depart from the papers:
+- Advantages, time limits, normalisers, gradient clipping and the schedule are ppo_mujoco.py's.
+- Actions are clipped to their bounds instead of squashed by tanh.
+- The actor starts as the flow of a Gaussian, not at zero velocity.
+- The networks are small and the flow takes few steps, to suit a CPU.
+
+    python algos/fpo.py --env Hopper
+
+Time runs from t = 1, pure noise, to t = 0, the action.
+Shapes: T decisions, N environments, B samples in a minibatch, M noise draws for each,
+O observation size, H steps in a chunk, R of them executed, A action size.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations, minibatches
+from shared.cli import Count, Fraction, Kwargs, Positive, Weight, Whole, launch
+from shared.evaluation import evaluate
+from shared.hardware import compiled, setup
+from shared.make_envs import make_envs
+from shared.normalizers import ObservationNormalizer, RewardNormalizer
+from shared.pretrained import load_pretrained
+from shared.run import Run
+from shared.vector_env import VectorEnv
+
+
+@dataclass
+class Args:
+    env: str = "Hopper"
+    """A short name, a Gymnasium id, or module:Id for your own environment."""
+    env_kwargs: Kwargs = field(default_factory=dict)
+    """Options for the environment, as key=value pairs or a JSON object."""
+    seed: int = 1
+    """Seeds the networks, the sampling and the environments."""
+
+    total_steps: Count = 409_600
+    """Environment steps to train for, rounded down to whole rollouts."""
+    num_envs: Count = 32
+    """Environments stepped together."""
+    num_steps: Count = 64
+    """Decisions that each environment makes in a rollout."""
+    minibatch_size: Count = 512
+    """Samples in one optimiser step."""
+    epochs: Count = 4
+    """Passes over each rollout."""
+
+    lr: Positive = 1.5e-3
+    """Adam's learning rate for the actor."""
+    critic_lr: Positive = 2e-3
+    """The same for the critic."""
+    anneal_lr: bool = True
+    """Lower both rates in a straight line to zero."""
+    gamma: Fraction = 0.995
+    """Discount per decision."""
+    gae_lambda: Fraction = 0.93
+    """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
+    normalize_advantages: bool = True
+    """Give each rollout's advantages zero mean and unit variance."""
+    clip: Positive = 0.1
+    """How far a ratio may move from 1 and still be rewarded."""
+    value_clip: Positive | None = None
+    """How far a value may move from its old estimate and still be rewarded."""
+    value_coef: Weight = 0.5
+    """Weight of the value loss."""
+    max_grad_norm: Positive = 0.5
+    """Longer gradients are scaled down to this length."""
+    target_kl: Positive | None = None
+    """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
+    hidden_size: Count = 64
+    """Width of the two hidden layers, in the actor and in the critic."""
+    init_std: Positive = 0.55
+    """The first policy denoises towards a Gaussian this wide. Action bounds lie at -1 and 1."""
+    horizon: Count = 1
+    """Actions that the policy predicts at once: a chunk."""
+    replan: Count | None = None
+    """Actions of a chunk that are executed before the next decision. Default: all."""
+    denoise_steps: Count = 4
+    """Euler steps from noise to an action."""
+    noise_draws: Count = 8
+    """Pairs of noise and time on which each action's flow-matching loss is estimated."""
+    loss_weighting: Literal["noise", "velocity"] = "velocity"
+    """Which prediction's squared error the loss is: the papers' epsilon and u modes."""
+    per_sample_ratio: bool = True
+    """FPO++: a ratio for each noise draw, instead of one from their mean loss."""
+    asymmetric: bool = True
+    """FPO++: for negative advantages, pull the ratio back instead of clipping it."""
+
+    init_from: str | None = None
+    """Fine-tune the policy in this run folder. --lr then defaults to a tenth of its usual value."""
+    critic_warmup: Whole = 5
+    """With --init-from, the first iterations, in which only the critic learns."""
+
+    run_dir: str | None = None
+    """The run folder. Default: a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --run-dir."""
+    eval: bool = False
+    """Score the run in --run-dir instead of training."""
+    eval_episodes: Count = 10
+    """Episodes that --eval plays."""
+    greedy: bool = True
+    """With --eval, denoise from zero and add no noise, instead of sampling."""
+    video: bool = False
+    """With --eval, film the first episode."""
+    save_demos: str | None = None
+    """With --eval, record the episodes in this .npz or .hdf5 file, for clone.py."""
+    wandb_project: str | None = None
+    """Mirror the metrics to this Weights & Biases project."""
+
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes CUDA if present."""
+    compile: bool = False
+    """Run the loss through torch.compile, with CUDA graphs on a GPU."""
+    threads: Count = 1
+    """PyTorch's CPU threads. Networks this small gain little from more."""
+    fast_path: bool = True
+    """Step the five MuJoCo locomotion tasks as one batch instead of through Gymnasium."""
+    env_workers: Count | None = None
+    """Threads or processes that step the environments. Default: all cores, where that pays."""
+
+
+# ---- Networks ----
+
+
+def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+    return nn.Sequential(
+        linear(inputs, hidden, math.sqrt(2)),
+        nn.SiLU(),
+        linear(hidden, hidden, math.sqrt(2)),
+        nn.SiLU(),
+        linear(hidden, outputs, output_gain),
+    )
+
+
+class Actor(nn.Module):
+    """Predicts the velocity, noise - action, from their blend x = t * noise + (1 - t) * action."""
+
+    frequencies: Tensor
+    variance: Tensor
+
+    def __init__(self, obs_size: int, chunk_size: int, hidden: int, init_std: float) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", torch.tensor([1.0, 2.0, 4.0, 8.0]))
+        self.register_buffer("variance", torch.tensor(init_std**2))
+        self.net = mlp(obs_size + chunk_size + 8, hidden, chunk_size, output_gain=0.01)
+
+    def forward(self, obs: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        """[..., O], [..., H, A] and [...] -> [..., H, A]"""
+        angles = t[..., None] * self.frequencies
+        inputs = torch.cat([obs, x.flatten(-2), angles.cos(), angles.sin()], dim=-1)
+        # If actions are N(0, variance), the best prediction is gain * x. The network adds to
+        # that, so the first policy is a sound one and only the difference has to be learned.
+        gain = (t - (1 - t) * self.variance) / (t.square() + (1 - t).square() * self.variance)
+        return gain[..., None, None] * x + self.net(inputs).view_as(x)
+
+
+class Agent(nn.Module):
+    """The actor and the critic. Both take observations that have been through `normalizer`."""
+
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.chunk_shape, self.denoise_steps = (args.horizon, action_size), args.denoise_steps
+        self.normalizer = ObservationNormalizer(obs_size)
+        self.actor = Actor(obs_size, args.horizon * action_size, args.hidden_size, args.init_std)
+        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
+
+    def sample(self, obs: Tensor, greedy: bool = False) -> Tensor:
+        """Follow the velocity back from noise, [N, O] -> [N, H, A]. Only that noise explores."""
+        x = obs.new_zeros(len(obs), *self.chunk_shape)
+        if not greedy:
+            x.normal_()
+        for k in range(self.denoise_steps):
+            t = obs.new_full((len(obs),), 1 - k / self.denoise_steps)
+            x = x - self.actor(obs, x, t) / self.denoise_steps
+        return x
+
+    def value(self, obs: Tensor) -> Tensor:
+        return self.critic(obs).squeeze(-1)  # [..., O] -> [...]
+
+    def act(self, raw_obs: Tensor, greedy: bool) -> Tensor:
+        """What --eval plays."""
+        return self.sample(self.normalizer(raw_obs), greedy)
+
+
+# ---- Maths ----
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> Tensor:
+    """Generalised advantage estimates. Every tensor is [T, N]."""
+    # Nothing follows a termination. A time limit only ends our view of the episode, so the
+    # value of the state it reached still counts.
+    td_error = reward + gamma * next_value * ~terminated - value
+    # After either ending, the next row belongs to another episode and must not leak back.
+    decay = gamma * gae_lambda * ~(terminated | truncated)
+
+    advantage = td_error.clone()
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += decay[t] * advantage[t + 1]
+    return advantage
+
+
+def flow_loss(actor: nn.Module, batch: Batch, weighting: str) -> Tensor:
+    """The flow-matching loss of each action under each of its noise draws, [..., M]."""
+    action, noise = batch["action"].unsqueeze(-3), batch["noise"]  # [..., 1 or M, H, A]
+    obs = batch["obs"].unsqueeze(-2).expand(*batch["time"].shape, -1)  # [..., M, O]
+    t = batch["time"][..., None, None]
+    # On the straight line from the action to the noise, the velocity is their difference.
+    error = actor(obs, t * noise + (1 - t) * action, batch["time"]) - (noise - action)
+    if weighting == "noise":  # the noise that a velocity v implies is x + (1 - t) v
+        error = (1 - t) * error
+    # Steps that were never executed earned nothing, so they get no gradient.
+    executed = batch["executed"].unsqueeze(-2)  # [..., 1, R]
+    return (error.square().mean(-1)[..., : executed.shape[-1]] * executed).sum(-1)
+
+
+def flow_log_ratio(loss: Tensor, old_loss: Tensor, per_sample: bool) -> Tensor:
+    """A lower loss stands for a likelier action. [..., M] -> [..., M], or [..., 1]."""
+    return old_loss - loss if per_sample else (old_loss - loss).mean(-1, keepdim=True)
+
+
+def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float, asymmetric: bool) -> Tensor:
+    """The minimum takes the gloomier view: gains end at the clip, while losses count in full."""
+    clipped = ratio.clamp(1 - clip, 1 + clip)
+    objective = torch.min(ratio * advantage, clipped * advantage)
+    if asymmetric:
+        # Making an action less likely means raising its loss, which has no ceiling. This
+        # parabola peaks at a ratio of 1 - clip, and pulls back any that has gone further.
+        pulled = ratio * advantage - advantage.abs() / (2 * clip) * (ratio - 1).square()
+        objective = torch.where(advantage < 0, pulled, objective)
+    return -objective.mean()
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
+    error = (value - target).square()
+    if clip is not None:
+        clipped = old_value + (value - old_value).clamp(-clip, clip)
+        error = torch.max(error, (clipped - target).square())
+    return 0.5 * error.mean()
+
+
+def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]:
+    """The loss to minimise, and its ingredients for the logs."""
+    new_loss = flow_loss(agent.actor, minibatch, args.loss_weighting)  # [B, M]
+    log_ratio = flow_log_ratio(new_loss, minibatch["old_loss"], args.per_sample_ratio)
+    ratio = log_ratio.clamp(max=3).exp()  # one stray draw must not outweigh the minibatch
+    value = agent.value(minibatch["obs"])  # [B]
+
+    advantage = minibatch["advantage"].unsqueeze(-1)
+    actor_loss = clipped_policy_loss(ratio, advantage, args.clip, args.asymmetric)
+    critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
+    loss = actor_loss + args.value_coef * critic_loss
+    return loss, {"log_ratio": log_ratio, "policy_loss": actor_loss, "value_loss": critic_loss}
+
+
+def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Tensor]:
+    """What one epoch's minibatches say about the health of the update."""
+    parts = {name: torch.stack([step[name] for step in record]) for name in record[0]}
+    log_ratio, target = parts["log_ratio"], batch["target"]
+    unexplained = (target - batch["old_value"]).var() / (target.var() + 1e-8)
+    return {
+        "losses/policy_loss": parts["policy_loss"].mean(),
+        "losses/value_loss": parts["value_loss"].mean(),
+        "losses/flow_loss": batch["old_loss"].mean(),
+        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
+        "losses/old_approx_kl": -log_ratio.mean(),
+        "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
+        "losses/explained_variance": 1 - unexplained,
+    }
+
+
+# ---- Rollout ----
+
+
+@torch.no_grad()
+def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> Batch:
+    """Make T decisions. Whatever can wait until the end is done there, once for all of them."""
+    buffer = RolloutBuffer()
+    for _ in range(args.num_steps):
+        raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
+        obs = agent.normalizer(raw_obs)
+        action = agent.sample(obs)  # [N, H, A]
+        # The environment gets a scaled and clipped copy. We train on the sample itself.
+        outcome = envs.step_chunk(action[:, : args.replan].cpu().numpy())
+        buffer.add(raw_obs=raw_obs, obs=obs, action=action, **outcome)
+
+    batch = buffer.stack(device)  # [T, N, ...]
+    # Drawn once and kept: with fresh draws, the old and the new loss would differ by chance.
+    draws = (args.num_steps, args.num_envs, math.ceil(args.noise_draws / 2))
+    time = 1 - torch.randint(args.denoise_steps, draws, device=device) / args.denoise_steps
+    noise = torch.randn(*draws, *agent.chunk_shape, device=device)
+    # Each noise is also used negated, which cancels most of its effect on the gradient.
+    batch["time"] = torch.cat([time, time], dim=2)[:, :, : args.noise_draws]
+    batch["noise"] = torch.cat([noise, -noise], dim=2)[:, :, : args.noise_draws]
+    batch["old_loss"] = flow_loss(agent.actor, batch, args.loss_weighting)
+    return batch
+
+
+@torch.no_grad()
+def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Batch:
+    """What the loss needs from a rollout. `reward` is the normalised one."""
+    obs = agent.normalizer(batch["raw_obs"])
+    value, next_value = agent.value(obs), agent.value(agent.normalizer(batch["next_obs"]))
+    ends = batch["terminated"], batch["truncated"]
+    advantage = gae(reward, value, next_value, *ends, args.gamma, args.gae_lambda)
+    target = value + advantage
+    if args.normalize_advantages:
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    return {
+        "obs": obs,
+        **{name: batch[name] for name in ("action", "executed", "time", "noise", "old_loss")},
+        "old_value": value,
+        "target": target,
+        "advantage": advantage,
+    }
+
+
+# ---- Update ----
+
+
+def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
+    actor = agent.actor.parameters()
+    groups = [{"params": list(part)} for part in (actor, agent.critic.parameters())]
+    return torch.optim.Adam(groups, eps=1e-5, fused=True)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args: Args) -> float:
+    """Returns the actor's rate. A pretrained actor waits until its new critic has some sense."""
+    left = 1 - iteration / total if args.anneal_lr else 1.0
+    actor, critic = optimizer.param_groups
+    actor["lr"] = 0.0 if args.init_from and iteration < args.critic_warmup else args.lr * left
+    critic["lr"] = args.critic_lr * left
+    return actor["lr"]
+
+
+def update(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
+) -> dict[str, float]:
+    parameters = list(agent.parameters())
+    # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
+    with torch.no_grad():
+        ratio_error = fpo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
+
+    for _ in range(args.epochs):
+        record = []
+        for minibatch in minibatches(batch, args.minibatch_size):
+            optimizer.zero_grad()
+            loss, parts = loss_fn(agent, minibatch, args)
+            loss.backward()
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            optimizer.step()
+            # Copies, because a CUDA graph writes its next outputs to the same memory.
+            record.append({name: part.detach().clone() for name, part in parts.items()})
+
+        stats = diagnostics(record, batch, args.clip)
+        stats["checks/ratio_error"] = ratio_error
+        # Reading a number makes the CPU wait for the GPU, so read them all at once.
+        scalars = dict(zip(stats, torch.stack(list(stats.values())).tolist(), strict=True))
+        if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
+            break
+    return scalars
+
+
+# ---- Main ----
+
+
+def main(args: Args) -> None:
+    args.replan = check_chunks(args)
+    iterations = count_iterations(args, args.replan)
+    device = setup(args)
+    with make_envs(args, continuous=True) as envs:
+        agent = Agent(envs.obs_size, envs.action_size, args).to(device)
+        if args.eval:
+            evaluate(args, envs, agent)
+            return
+
+        load_pretrained(args, agent)
+        optimizer = make_optimizer(agent)
+        reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
+        loss_fn = compiled(fpo_loss, device) if args.compile else fpo_loss
+
+        saved = {"agent": agent, "optimizer": optimizer, "reward_normalizer": reward_normalizer}
+        with Run(args, iterations, envs=envs, **saved) as run:
+            for iteration in run:
+                lr = set_rates(optimizer, iteration, iterations, args)
+                batch = rollout(agent, envs, args, device)
+                reward_normalizer.update(batch["reward"], batch["first"])
+                samples = add_advantages(agent, batch, reward_normalizer(batch["reward"]), args)
+                scalars = update(agent, optimizer, samples, args, loss_fn)
+                # Only now, so that the update saw observations exactly as the rollout did.
+                if not args.init_from:  # a pretrained policy keeps the statistics it knows
+                    agent.normalizer.update(batch["raw_obs"])
+
+                run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
+
+
+if __name__ == "__main__":
+    launch(main, Args)

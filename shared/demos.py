@@ -1,0 +1,91 @@
+"""Demonstrations as clone.py wants them: checked against the environment, and cut into chunks."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from shared.buffers import Batch
+from shared.demo_files import read_demos
+from shared.errors import require
+from shared.make_envs import make_env
+from shared.spaces import ActionMap, observation_size
+
+SLACK = 1e-3  # rounding in a file's scaling may take an action this far past its bound
+
+
+class DemoSet:
+    """`raw_obs` is [L, O]. `action` is [L, H, A] in the policy's units, or [L, 1] if discrete.
+
+    `executed`, [L, H], is false where a chunk reaches past the end of its episode.
+    Where the file names its environment, that fills in a missing --env.
+    """
+
+    def __init__(self, args: Any, device: torch.device) -> None:
+        require(args.demos, "Name a file of demonstrations with --demos.")
+        demos = read_demos(args.demos, args.normalization, args.obs_keys)
+        if not args.env and demos.env:
+            args.env, args.env_kwargs = demos.env, demos.env_kwargs | args.env_kwargs
+        self.obs_size, self.action_size = demos.obs.shape[1], demos.actions.shape[1]
+        self.discrete = False
+        actions = self.fit(demos.actions, args) if args.env else demos.actions
+        require(
+            args.env or np.abs(actions).max() <= 1 + SLACK,
+            f"The actions in {args.demos} reach {np.abs(actions).max():.3g}, beyond [-1, 1].\n"
+            "Name the environment with --env, so that they can be scaled by its bounds.",
+        )
+
+        last = np.repeat(demos.lengths.cumsum() - 1, demos.lengths)[:, None]
+        ahead = np.arange(len(actions))[:, None] + np.arange(args.horizon)
+        self.columns = {
+            "raw_obs": torch.tensor(demos.obs, dtype=torch.float32, device=device),
+            "action": torch.tensor(actions[np.minimum(ahead, last)], device=device),
+            "executed": torch.tensor(ahead <= last, device=device),
+        }
+        if not self.discrete:
+            self.columns["action"] = self.columns["action"].float()
+        content = b"".join(x.tobytes() for x in (demos.obs, demos.actions, demos.lengths))
+        self.digest = hashlib.sha256(content).hexdigest()
+        print(
+            f"{args.demos}: {len(demos.lengths):,} episodes, {len(actions):,} steps, "
+            f"{self.obs_size} observation and {demos.actions.shape[1]} action values",
+            flush=True,
+        )
+
+    def fit(self, actions: np.ndarray, args: Any) -> np.ndarray:
+        """The actions as a policy in --env would choose them."""
+        with make_env(args.env, args.env_kwargs) as env:
+            obs_size, space = observation_size(env.observation_space), ActionMap(env.action_space)
+        for what, found, wanted in (
+            ("observations", self.obs_size, obs_size),
+            ("actions", self.action_size, 1 if space.discrete else space.size),
+        ):
+            require(
+                found == wanted,
+                f"The {what} in {args.demos} have {found} values, but {args.env}'s have {wanted}.",
+            )
+        self.action_size, self.discrete = space.size, space.discrete
+        if not space.discrete:
+            # The environment clips, so an action past a bound did what the bound does.
+            actions = actions.clip(space.low, space.high)
+            return (actions - space.centre) / np.where(space.radius > 0, space.radius, 1)
+        choices = actions[:, 0] - space.start
+        nearest = choices.round().clip(0, space.size - 1)
+        require(
+            np.abs(choices - nearest).max() < SLACK,
+            f"The actions in {args.demos} are not among the {space.size} choices of {args.env}.",
+        )
+        return nearest.astype(np.int64)
+
+    def draw(self, size: int) -> Batch:
+        """A minibatch, drawn with replacement."""
+        raw_obs = self.columns["raw_obs"]
+        index = torch.randint(len(raw_obs), (size,), device=raw_obs.device)
+        return {name: values[index] for name, values in self.columns.items()}
+
+    def state_dict(self) -> dict[str, str]:
+        return {"digest": self.digest}
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        require(state["digest"] == self.digest, "--demos holds other data than the run began with.")

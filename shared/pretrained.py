@@ -1,0 +1,80 @@
+"""`--init-from`: starting from the policy of another run, usually one of clone.py."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from shared.checkpoints import CHECKPOINT, load_checkpoint
+from shared.config import flag, open_config
+from shared.errors import require
+
+SHAPE = ("hidden_size", "horizon")  # the weights fit nothing else
+INHERITED = (*SHAPE, "env", "env_kwargs", "policy", "replan", "denoise_steps", "init_std")
+TRAINERS = {"gaussian": "ppo_mujoco.py", "flow": "fpo.py or dppo.py", "diffusion": "dppo.py"}
+
+
+def policy_kind(settings: dict[str, Any]) -> str:
+    """ppo_mujoco.py and fpo.py train one kind each, and so have no --policy."""
+    return settings.get("policy", "flow" if "denoise_steps" in settings else "gaussian")
+
+
+def source_config(args: Any) -> dict[str, Any]:
+    config = open_config(args.init_from, "--init-from")
+    require("hidden_size" in config, f"{args.init_from} holds no control policy to start from.")
+    config["policy"] = policy_kind(config)
+    return config
+
+
+def inherited_defaults(args: Any) -> dict[str, Any]:
+    """What a fine-tuning run's flags default to. `args` holds the script's usual defaults."""
+    config = source_config(args)
+    names = [name for name in INHERITED if hasattr(args, name) and config.get(name) is not None]
+    if config["policy"] == "gaussian":  # so that load_pretrained, not the parser, refuses it
+        names = [name for name in names if name != "policy"]
+    return {name: config[name] for name in names} | {"lr": args.lr / 10}
+
+
+def load_pretrained(args: Any, agent: nn.Module) -> None:
+    """Copy in the policy and its observation statistics. The critic starts afresh."""
+    if not args.init_from:
+        return
+    resumed = args.resume and Path(args.run_dir, CHECKPOINT).exists()
+    if (
+        resumed
+        and load_checkpoint(Path(args.run_dir), open_config(args.run_dir)["run_id"])["state"]
+    ):
+        return  # the run has weights of its own by now, and the source may be gone
+    source, config = args.init_from, source_config(args)
+    theirs, ours = config["policy"], policy_kind(vars(args))
+    require(
+        theirs == ours,
+        f"{source} holds a {theirs} policy, and this run would train a {ours} one.\n"
+        f"Fine-tune it with {TRAINERS.get(theirs)}, or clone a {ours} policy.",
+    )
+    state = load_checkpoint(Path(source), config["run_id"])["state"]
+    require("agent" in state, f"{source} has no trained weights yet. Resume it first.")
+    saved = state["agent"]
+    # A policy made of two networks is only itself if they share the steps out as before.
+    split = ("denoise_steps", "finetune_steps") if any(k.startswith("base.") for k in saved) else ()
+    for name in (*SHAPE, *split):
+        value = config.get(name, 1)
+        require(
+            getattr(args, name, 1 if name in SHAPE else None) == value,
+            f"The policy in {source} needs {flag(name)} {value}, in a script that has that flag.",
+        )
+
+    weights = agent.state_dict()
+    for name, fresh in weights.items():
+        if name.startswith("critic."):
+            continue
+        value = saved.get(name, saved.get(name.replace("base.", "actor.", 1)))
+        found = "missing" if value is None else list(value.shape)
+        require(
+            found == list(fresh.shape),
+            f"The policy in {source} does not fit {args.env}: its {name} is {found}, not "
+            f"{list(fresh.shape)}.\nThe observations and actions must be those it was trained on.",
+        )
+        weights[name] = value
+    require(("log_std" in saved) == ("log_std" in weights), f"{source} has continuous actions.")
+    agent.load_state_dict(weights)

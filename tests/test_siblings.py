@@ -1,0 +1,122 @@
+"""What FPO and DPPO must do as PPO does, and the action chunks that they have in common."""
+
+import inspect
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import last_json, rows, run_main, same_weights, untimed
+from torch.testing import assert_close
+
+from algos import dppo, fpo
+from algos import ppo_mujoco as ppo
+from shared.cli import parse_args
+from shared.errors import UserError
+from shared.make_envs import make_envs
+
+CPU = torch.device("cpu")
+SIZES = ["--num-envs", 4, "--num-steps", 8, "--minibatch-size", 16]
+PAIRINGS = pytest.mark.parametrize(
+    ("script", "flags"),
+    [(fpo, []), (dppo, []), (dppo, ["--policy", "flow"])],
+    ids=["fpo", "dppo-diffusion", "dppo-flow"],
+)
+
+
+def loss_of(script):
+    return fpo.fpo_loss if script is fpo else dppo.dppo_loss
+
+
+def collect(script, *flags):
+    args = parse_args(script.Args, [str(flag) for flag in (*SIZES, *flags)])
+    with make_envs(args) as envs:
+        agent = script.Agent(envs.obs_size, envs.action_size, args)
+        return args, agent, script.rollout(agent, envs, args, CPU)
+
+
+@pytest.mark.parametrize("script", [fpo, dppo])
+def test_what_is_repeated_is_what_test_ppo_checks(script):
+    for name in ("gae", "value_loss", "mlp", "linear", "set_rates"):
+        assert inspect.getsource(getattr(script, name)) == inspect.getsource(getattr(ppo, name))
+    assert inspect.getsource(fpo.Actor) == inspect.getsource(dppo.Actor)
+    ours, theirs = ([field.name for field in fields(s.Args)] for s in (script, ppo))
+    assert set(theirs) - set(ours) == {"entropy_coef"}
+    assert [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
+
+
+@PAIRINGS
+@pytest.mark.parametrize(("ending", "last"), [("truncated", 1 + 0.9 * 3), ("terminated", 1)])
+def test_a_chunk_is_one_transition_with_one_discount(script, flags, ending, last):
+    env = ["--env", "toy_envs:Counter", "--env-kwargs", f"ending={ending}"]
+    settings = ["--horizon", 3, "--replan", 2, "--gamma", 0.9, "--gae-lambda", 0]
+    args, agent, batch = collect(script, *flags, *env, *settings)
+    agent.critic = torch.nn.Identity()  # V(s) = s
+    target = script.add_advantages(agent, batch, batch["reward"], args)["target"]
+    assert_close(target.reshape(8, -1)[:4, 0], torch.tensor([2 + 0.9 * 2, last] * 2))
+
+
+@PAIRINGS
+def test_steps_that_were_not_executed_get_no_gradient(script, flags):
+    chunks = ["--env", "toy_envs:Counter", "--horizon", 3, "--replan", 2]
+    args, agent, batch = collect(script, *flags, *chunks)
+    samples = script.add_advantages(agent, batch, batch["reward"], args)
+    outputs = []
+    agent.actor.register_forward_hook(lambda _, __, output: outputs.append(output))
+    gradient = torch.autograd.grad(loss_of(script)(agent, samples, args)[0], outputs)[0]
+    touched = gradient.reshape(8, 4, -1, 3, 2).ne(0).any(-1).any(2).any(1)  # [T, H]
+    assert touched.tolist() == [[True, True, False], [True, False, False]] * 4
+
+
+@PAIRINGS
+def test_a_chunked_run_resumes_to_the_same_end_on_either_route(script, flags, monkeypatch, capsys):
+    flags = [*flags, *SIZES, "--horizon", 4, "--replan", 3, "--total-steps", 96 * 6]
+    run_main(script, *flags, "--run-dir", "whole")
+    run_main(script, *flags, "--run-dir", "plain", "--no-fast-path")
+    set_rates = script.set_rates
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(script, "set_rates", lambda *a: 1 / (a[1] - 3) and set_rates(*a))
+        run_main(script, *flags, "--run-dir", "cut")
+    run_main(script, "--resume", "--run-dir", "cut")
+    assert same_weights("whole", "cut") and untimed("whole") == untimed("cut")
+    assert same_weights("whole", "plain")
+    assert 96 * 5 < rows("whole")[-1]["step"] < 96 * 6  # episodes ended in mid-chunk
+    assert max(row["checks/ratio_error"] for row in rows("whole")) < 1e-4
+    run_main(script, "--eval", "--run-dir", "cut", "--eval-episodes", 3)
+    assert last_json(capsys.readouterr().out)["episodes"] == 3
+
+
+@PAIRINGS
+def test_learning_from_nested_observations_and_wide_bounds(script, flags, capsys):
+    sizes = "--env toy_envs:Aim-v0 --total-steps 10000 --num-steps 4 --minibatch-size 64"
+    run_main(script, *flags, *sizes.split(), "--run-dir", "run")
+    run_main(script, "--eval", "--run-dir", "run", "--eval-episodes", 30)
+    assert rows("run")[0]["charts/success_rate"] < 0.3
+    assert last_json(capsys.readouterr().out)["success_rate"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "message"),
+    [
+        (fpo, "--env CartPole", "Discrete action space"),
+        (dppo, "--env CartPole", "Discrete action space"),
+        (fpo, "--horizon 2 --replan 3", "--replan 3 is more than"),
+        (dppo, "--horizon 2 --replan 3", "--replan 3 is more than"),
+        (fpo, "--horizon 4 --total-steps 4096", "less than one rollout"),
+        (fpo, "--noise-draws 0", "at least 1"),
+        (dppo, "--denoise-steps 3 --finetune-steps 4", "exceeds --denoise-steps"),
+        (dppo, "--min-std 0", "above 0"),
+        (fpo, "--save-demos a.npz", "needs --eval"),
+    ],
+)
+def test_bad_flags_leave_no_folder(script, flags, message):
+    with pytest.raises(UserError, match=message):
+        run_main(script, *flags.split())
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(("writer", "reader"), [(ppo, fpo), (fpo, dppo), (dppo, fpo), (dppo, ppo)])
+def test_a_siblings_run_is_not_taken_for_ones_own(writer, reader):
+    run_main(writer, *SIZES, "--total-steps", 32, "--run-dir", "run")
+    with pytest.raises(UserError, match="another script"):
+        run_main(reader, "--eval", "--run-dir", "run")
