@@ -37,7 +37,7 @@ class Args:
     normalization: str | None = None
     """The ranges an npz was scaled by, or none. Default: in it, or normalization.npz beside it."""
     obs_keys: list[str] = field(default_factory=list)
-    """The HDF5 observations to join, in order. Default: robomimic's usual four, or all vectors."""
+    """The HDF5 observations to join, in order. Default: the environment's, or robomimic's."""
     env: str | None = None
     """The environment, for its action bounds and for --eval. Default: the one the file names."""
     env_kwargs: Kwargs = field(default_factory=dict)
@@ -64,6 +64,8 @@ class Args:
     """Actions of a chunk that are executed before the next decision. Default: all."""
     denoise_steps: Count = 4
     """Steps from noise to an action."""
+    gaussian_floor: Positive = 0.1
+    """The least standard deviation of a Gaussian policy, which fine-tuning needs to explore."""
 
     run_dir: str | None = None
     """The run folder. Default: a new one under runs/."""
@@ -118,8 +120,8 @@ def flow_loss(agent: fpo.Agent, obs: Tensor, minibatch: Batch) -> Tensor:
 def diffusion_loss(agent: dppo.Agent, obs: Tensor, minibatch: Batch) -> Tensor:
     """A diffusion policy is asked only at the K noise levels of its schedule."""
     k = torch.randint(agent.denoise_steps, (len(obs),), device=obs.device)
-    signal, noise, *_ = agent.schedule[k].unbind(-1)
-    return velocity_error(agent.actor, obs, minibatch, noise / (signal + noise))
+    signal, spread, *_ = agent.schedule[k].unbind(-1)
+    return velocity_error(agent.actor, obs, minibatch, spread / (signal + spread))
 
 
 def velocity_error(actor: nn.Module, obs: Tensor, minibatch: Batch, t: Tensor) -> Tensor:
@@ -147,6 +149,8 @@ def update(
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
         optimizer.step()
+        if hasattr(agent, "log_std"):
+            agent.log_std.data.clamp_(min=math.log(args.gaussian_floor))
         losses.append(loss.detach())
     return {"charts/learning_rate": lr, "losses/clone_loss": torch.stack(losses).mean().item()}
 

@@ -207,15 +207,16 @@ class Agent(nn.Module):
 
     def transition(self, network: nn.Module, obs: Tensor, x: Tensor, k: Tensor) -> Normal:
         """Where denoising step k takes x. [..., O], [..., H, A] and [...] -> [..., H, A]"""
-        signal, noise, clean_share, x_share, std = self.schedule[k, None, None].unbind(-1)
-        # x = signal * action + noise * N(0, 1). Rescaled, it is the blend that the network knows.
-        blend, t = x / (signal + noise), noise / (signal + noise)
+        signal, spread, clean_share, x_share, std = self.schedule[k, None, None].unbind(-1)
+        # x = signal * action + spread * noise. Rescaled, it is the blend that the network knows.
+        blend, t = x / (signal + spread), spread / (signal + spread)
         clean = blend - t * network(obs, blend, t[..., 0, 0])  # the guess at the action
         if not self.flow:
             clean = clean.clamp(-1, 1)
         # Without a floor the last steps would be all but certain, and would not explore.
         std = std.clamp(min=self.min_std)
-        return Normal(clean_share * clean + x_share * x, std, validate_args=False)
+        mean = clean_share * clean + x_share * x  # part of the way from x to the guess
+        return Normal(mean, std, validate_args=False)
 
     def denoise(self, obs: Tensor, greedy: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """The trained part of the chain, [N, J + 1, H, A], and its steps' means and deviations."""
@@ -275,7 +276,8 @@ def step_log_prob(step: Normal, x: Tensor, executed: Tensor) -> Tensor:
 
 def clip_schedule(first: float, last: float, steps: int) -> Tensor:
     """The clip of each trained step. A change at a noisy step moves every step after it."""
-    rise = torch.linspace(3, 0, steps).flip(0).expm1() / math.expm1(3)
+    exponent = torch.linspace(3, 0, steps).flip(0)  # 0 to 3; a single step gets 3
+    rise = exponent.expm1() / math.expm1(3)
     return first + (last - first) * rise
 
 
@@ -457,7 +459,10 @@ def update(
 def main(args: Args) -> None:
     default = math.ceil(args.denoise_steps / 2) if args.init_from else args.denoise_steps
     args.finetune_steps = args.finetune_steps or default
-    require(args.finetune_steps <= args.denoise_steps, "--finetune-steps exceeds --denoise-steps.")
+    require(
+        args.finetune_steps <= args.denoise_steps,
+        f"--finetune-steps {args.finetune_steps} exceeds --denoise-steps {args.denoise_steps}.",
+    )
     args.replan = check_chunks(args)
     iterations = count_iterations(args, args.replan)
     device = setup(args)
@@ -467,7 +472,7 @@ def main(args: Args) -> None:
             evaluate(args, envs, agent)
             return
 
-        load_pretrained(args, agent)
+        load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
         loss_fn = compiled(dppo_loss, device) if args.compile else dppo_loss

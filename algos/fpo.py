@@ -11,6 +11,7 @@ Where we depart from the papers:
 - Advantages, time limits, normalisers, gradient clipping and the schedule are ppo_mujoco.py's.
 - Actions are clipped to their bounds instead of squashed by tanh.
 - The actor starts as the flow of a Gaussian, not at zero velocity.
+- Noise draws come in opposite pairs.
 - The networks are small and the flow takes few steps, to suit a CPU.
 
     python algos/fpo.py --env Hopper
@@ -30,6 +31,7 @@ from torch import Tensor, nn
 
 from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations, minibatches
 from shared.cli import Count, Fraction, Kwargs, Positive, Weight, Whole, launch
+from shared.errors import require
 from shared.evaluation import evaluate
 from shared.hardware import compiled, setup
 from shared.make_envs import make_envs
@@ -394,6 +396,7 @@ def update(
 
 
 def main(args: Args) -> None:
+    require(args.denoise_steps > 1, "One step cannot explore: raise --denoise-steps to 2 or more.")
     args.replan = check_chunks(args)
     iterations = count_iterations(args, args.replan)
     device = setup(args)
@@ -403,7 +406,7 @@ def main(args: Args) -> None:
             evaluate(args, envs, agent)
             return
 
-        load_pretrained(args, agent)
+        load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
         loss_fn = compiled(fpo_loss, device) if args.compile else fpo_loss

@@ -255,7 +255,8 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
         output = agent.actor(agent.normalizer(raw_obs))  # [N, A]
         action = agent.policy(output).sample()
-        buffer.add(output=output, drawn=action.clone())  # the record that ratios start from
+        # Ratios start from this record, so checks/ratio_error notices if `action` is edited.
+        buffer.add(output=output, drawn=action.clone())
         # The environment gets a scaled and clipped copy. We train on the sample itself.
         outcome = envs.step(action.cpu().numpy())  # reward, next_obs, terminated, truncated, first
         buffer.add(raw_obs=raw_obs, action=action, **outcome)
@@ -343,7 +344,7 @@ def main(args: Args) -> None:
             evaluate(args, envs, agent)
             return
 
-        load_pretrained(args, agent)
+        load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
         loss_fn = compiled(ppo_loss, device) if args.compile else ppo_loss

@@ -14,7 +14,7 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 import torch
 import tyro
 
-from shared.config import PER_CALL, flag, read_config
+from shared.config import PER_CALL, flag, read_config, same_env
 from shared.errors import UserError, require
 from shared.pretrained import inherited_defaults
 
@@ -104,8 +104,9 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
     elif getattr(args, "init_from", None):
         usual = args_type(init_from=args.init_from)  # type: ignore[call-arg]
         defaults: Any = dataclasses.replace(usual, **inherited_defaults(usual))  # type: ignore[type-var]
-        args = tyro.cli(args_type, args=argv, default=defaults)
-        args.env_kwargs = defaults.env_kwargs | args.env_kwargs
+        given, args = args.env_kwargs, tyro.cli(args_type, args=argv, default=defaults)
+        require(args.env, f"{args.init_from} was cloned without an environment. Pass --env.")
+        args.env_kwargs = defaults.env_kwargs | given if same_env(args.env, defaults.env) else given
     check_ranges(args)
     return args
 

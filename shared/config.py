@@ -77,16 +77,18 @@ def read_config(args: Any) -> dict[str, Any]:
     return config
 
 
-def check_unchanged(args: Any, config: dict[str, Any], may_change: set[str]) -> None:
-    def short(env: Any) -> str:  # Hopper is Hopper-v5; the checkpoint knows the version
-        return re.sub(r"-v\d+$", "", str(env).lower())
+def same_env(one: Any, other: Any) -> bool:
+    """Hopper is Hopper-v5. It is the checkpoint that knows the version."""
+    return len({re.sub(r"-v\d+$", "", str(env).lower()) for env in (one, other)}) == 1
 
+
+def check_unchanged(args: Any, config: dict[str, Any], may_change: set[str]) -> None:
     for name, value in as_json(args).items():
         saved = config.get(name, value)
         require(
             name in may_change
             or saved == value
-            or (name == "env" and (saved is None or short(saved) == short(value))),
+            or (name == "env" and (saved is None or same_env(saved, value))),
             f"The run in {args.run_dir} has {flag(name)} {config.get(name)}, not {value}.\n"
             "Leave the flag out, or start a new run.",
         )

@@ -4,6 +4,7 @@ import json
 import re
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from shared.errors import UserError, describe, import_extra, require
 
 RANGES = ("obs_min", "obs_max", "action_min", "action_max")
 RANGE_PADDING = 1e-6  # DPPO's, which keeps a constant column from dividing by zero
-ROBOMIMIC_KEYS = ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos", "object")
+SCALED_LIMIT = 3  # a held-out split can pass 1 a little
+ARM_KEYS = ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos")
 ROBOMIMIC_GYM_TYPE = 2
 
 
@@ -70,7 +72,7 @@ def read_npz(path: Path, normalization: str | None) -> Demos:
         obs, actions = (table(entry(file, k, path), f"{path}: {k}") for k in ("states", "actions"))
         lengths = numbers(entry(file, "traj_lengths", path), f"{path}: traj_lengths", (1,))
         env = recorded_env(str(file.get("env_args")))
-        nearest = path if "obs_min" in file else path.with_name("normalization.npz")
+        has_ranges = "obs_min" in file
     require(
         (lengths >= 1).all() and (lengths % 1 == 0).all(),
         f"{path}: traj_lengths must be whole numbers of at least 1.",
@@ -81,9 +83,10 @@ def read_npz(path: Path, normalization: str | None) -> Demos:
         f"adds up to {lengths.sum():.0f}. All three must agree.",
     )
     if normalization == "none":
+        require(not has_ranges, f"{path} is scaled and holds its ranges. Drop --normalization.")
         return Demos(obs, actions, lengths.astype(np.int64), **env)
 
-    source = Path(normalization or nearest)
+    source = Path(normalization or (path if has_ranges else path.with_name("normalization.npz")))
     require(
         source.is_file() and zipfile.is_zipfile(source),
         f"{path} needs the ranges that it was scaled by, and {source} is no npz file.\n"
@@ -96,14 +99,20 @@ def read_npz(path: Path, normalization: str | None) -> Demos:
         for key in (f"{name}_min", f"{name}_max"):
             size = len(ranges[key])
             require(size == x.shape[1], f"{source}: {key} has {size} values, not {x.shape[1]}.")
+        require(
+            np.abs(x).max() < SCALED_LIMIT,
+            f"{path} has {name} values of {np.abs(x).max():.3g}, so it was not scaled to [-1, 1] "
+            f"by {source}.\nFor unscaled data, pass --normalization none.",
+        )
         low, high = ranges[f"{name}_min"], ranges[f"{name}_max"]
         require((low <= high).all(), f"{source}: {name}_min exceeds {name}_max.")
         return low + (x + 1) / 2 * (high - low + RANGE_PADDING)
 
+    print(f"{path}: unscaling by the ranges in {source}")
     return Demos(unscale(obs, "obs"), unscale(actions, "action"), lengths.astype(np.int64), **env)
 
 
-def read_hdf5(path: Path, obs_keys: list[str]) -> Demos:
+def read_hdf5(path: Path, obs_keys: list[str], env_keys: Sequence[str]) -> Demos:
     obs: list[np.ndarray] = []
     actions: list[np.ndarray] = []
     with import_extra("h5py", "hdf5").File(path) as file:
@@ -115,7 +124,7 @@ def read_hdf5(path: Path, obs_keys: list[str]) -> Demos:
             actions.append(table(entry(data[name], "actions", where), f"{where}/actions"))
             group = entry(data[name], "obs", where)
             require(hasattr(group, "keys"), f"{where}/obs must be a group of named arrays.")
-            obs_keys = obs_keys or default_keys(group, where)
+            obs_keys = obs_keys or default_keys(group, where, env_keys)
             parts = [table(entry(group, k, f"{where}/obs"), f"{where}/obs/{k}") for k in obs_keys]
             for key, part in zip(obs_keys, parts, strict=True):
                 rows = f"{len(part)} rows, and actions {len(actions[-1])}"
@@ -125,20 +134,25 @@ def read_hdf5(path: Path, obs_keys: list[str]) -> Demos:
                 first, last = seen[0].shape[1], seen[-1].shape[1]
                 require(first == last, f"{where}/{key} is {last} wide, and earlier ones {first}.")
         env = recorded_env(data.attrs.get("env_args"))
+    print(f"{path}: the observation is {', '.join(obs_keys)}")
     lengths = np.array([len(episode) for episode in actions])
     return Demos(np.concatenate(obs), np.concatenate(actions), lengths, **env)
 
 
-def default_keys(group: Any, where: str) -> list[str]:
-    """robomimic's usual four. Otherwise all but images, sorted as Gymnasium flattens a Dict."""
-    if all(key in group for key in ROBOMIMIC_KEYS):
-        return list(ROBOMIMIC_KEYS)
+def default_keys(group: Any, where: str, env_keys: Sequence[str]) -> list[str]:
+    """Those of the environment's Dict, else robomimic's usual ones, else all but images."""
+    two_arms = [key.replace("robot0", arm) for arm in ("robot0", "robot1") for key in ARM_KEYS]
+    for usual in (env_keys, [*two_arms, "object"], [*ARM_KEYS, "object"]):
+        if usual and all(key in group for key in usual):
+            return list(usual)
     keys = sorted(key for key in group if getattr(group[key], "ndim", None) in (1, 2))
     require(keys, f"{where}/obs holds no vector observations, and images cannot be cloned from.")
     return keys
 
 
-def read_demos(name: str, normalization: str | None, obs_keys: list[str]) -> Demos:
+def read_demos(
+    name: str, normalization: str | None, obs_keys: list[str], env_keys: Sequence[str] = ()
+) -> Demos:
     """The format is told from the content, whatever the file is called."""
     path = Path(name)
     require(path.is_file(), f"--demos {path} is not a file.")
@@ -148,7 +162,7 @@ def read_demos(name: str, normalization: str | None, obs_keys: list[str]) -> Dem
             return read_npz(path, normalization)
         require(path.suffix.lower() != ".npz", f"{path} is damaged, or is not an npz file.")
         require(not normalization, f"--normalization is for npz files, and {path} is not one.")
-        return read_hdf5(path, obs_keys)
+        return read_hdf5(path, obs_keys, env_keys)
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"Cannot read {path} as npz or HDF5 ({describe(error)}).") from error
 

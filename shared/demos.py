@@ -7,12 +7,21 @@ import numpy as np
 import torch
 
 from shared.buffers import Batch
+from shared.config import same_env
 from shared.demo_files import read_demos
-from shared.errors import require
-from shared.make_envs import make_env
+from shared.errors import UserError, require
+from shared.make_envs import find_env_id, make_env
 from shared.spaces import ActionMap, observation_size
 
 SLACK = 1e-3  # rounding in a file's scaling may take an action this far past its bound
+
+
+def observation_keys(args: Any) -> list[str]:
+    """The keys of a Dict observation, in the order in which they are flattened."""
+    if not args.env:
+        return []
+    with make_env(args.env, args.env_kwargs) as env:
+        return list(getattr(env.observation_space, "keys", list)())
 
 
 class DemoSet:
@@ -24,9 +33,16 @@ class DemoSet:
 
     def __init__(self, args: Any, device: torch.device) -> None:
         require(args.demos, "Name a file of demonstrations with --demos.")
-        demos = read_demos(args.demos, args.normalization, args.obs_keys)
-        if not args.env and demos.env:
-            args.env, args.env_kwargs = demos.env, demos.env_kwargs | args.env_kwargs
+        demos = read_demos(args.demos, args.normalization, args.obs_keys, observation_keys(args))
+        if demos.env and not args.env:
+            try:
+                find_env_id(demos.env)
+            except UserError:
+                unknown = f"{args.demos} was recorded in {demos.env}, which cannot be found."
+                raise UserError(f"{unknown} Name the environment with --env.") from None
+            args.env = demos.env
+        if same_env(args.env, demos.env):
+            args.env_kwargs = demos.env_kwargs | args.env_kwargs
         self.obs_size, self.action_size = demos.obs.shape[1], demos.actions.shape[1]
         self.discrete = False
         actions = self.fit(demos.actions, args) if args.env else demos.actions
@@ -68,8 +84,15 @@ class DemoSet:
         self.action_size, self.discrete = space.size, space.discrete
         if not space.discrete:
             # The environment clips, so an action past a bound did what the bound does.
-            actions = actions.clip(space.low, space.high)
-            return (actions - space.centre) / np.where(space.radius > 0, space.radius, 1)
+            clipped = actions.clip(space.low, space.high)
+            if share := (np.abs(clipped - actions) > SLACK).mean():
+                print(f"warning: {share:.1%} of the action values are clipped to their bounds")
+            actions = (clipped - space.centre) / np.where(space.radius > 0, space.radius, 1)
+            require(
+                args.policy != "diffusion" or np.abs(actions).max() <= 1 + SLACK,
+                f"A diffusion policy needs action bounds, which {args.env} lacks. Clone a flow.",
+            )
+            return actions
         choices = actions[:, 0] - space.start
         nearest = choices.round().clip(0, space.size - 1)
         require(

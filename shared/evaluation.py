@@ -10,6 +10,7 @@ import torch
 
 from shared.config import ADJUSTABLE, check_unchanged, read_config
 from shared.demo_files import Demos, check_destination, write_demos
+from shared.pretrained import check_action_units
 from shared.run import load_trained
 from shared.vector_env import VectorEnv
 from shared.video import filming
@@ -22,7 +23,9 @@ def evaluate(args: Any, envs: VectorEnv, agent: Any) -> dict[str, float]:
     They are played one after another: taking the first to end among parallel copies would favour
     the short ones.
     """
-    check_unchanged(args, read_config(args), ADJUSTABLE | {"seed", "env_kwargs", "replan"})
+    config = read_config(args)
+    check_unchanged(args, config, ADJUSTABLE | {"seed", "env_kwargs", "replan"})
+    check_action_units(config, envs)
     step = load_trained(args, agent=agent)
     if args.save_demos:
         check_destination(Path(args.save_demos))

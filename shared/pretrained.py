@@ -8,9 +8,10 @@ from torch import nn
 from shared.checkpoints import CHECKPOINT, load_checkpoint
 from shared.config import flag, open_config
 from shared.errors import require
+from shared.vector_env import VectorEnv
 
 SHAPE = ("hidden_size", "horizon")  # the weights fit nothing else
-INHERITED = (*SHAPE, "env", "env_kwargs", "policy", "replan", "denoise_steps", "init_std")
+SAMPLER = ("policy", "replan", "denoise_steps", "init_std", "min_std", "noise_level")
 TRAINERS = {"gaussian": "ppo_mujoco.py", "flow": "fpo.py or dppo.py", "diffusion": "dppo.py"}
 
 
@@ -29,13 +30,24 @@ def source_config(args: Any) -> dict[str, Any]:
 def inherited_defaults(args: Any) -> dict[str, Any]:
     """What a fine-tuning run's flags default to. `args` holds the script's usual defaults."""
     config = source_config(args)
-    names = [name for name in INHERITED if hasattr(args, name) and config.get(name) is not None]
+    names = [name for name in (*SHAPE, *SAMPLER) if hasattr(args, name) and name in config]
     if config["policy"] == "gaussian":  # so that load_pretrained, not the parser, refuses it
-        names = [name for name in names if name != "policy"]
-    return {name: config[name] for name in names} | {"lr": args.lr / 10}
+        names = [name for name in names if name not in ("policy", "denoise_steps")]
+    env = {"env": config["env"] or "", "env_kwargs": config["env_kwargs"]}
+    return {name: config[name] for name in names} | env | {"lr": args.lr / 10}
 
 
-def load_pretrained(args: Any, agent: nn.Module) -> None:
+def check_action_units(config: dict[str, Any], envs: VectorEnv) -> None:
+    """A policy cloned without an environment took its actions' bounds to be -1 and 1."""
+    space = envs.action_map
+    require(
+        config["env"] or not (space.discrete or space.centre.any() or (space.radius != 1).any()),
+        f"The policy was cloned without --env, and {envs.name}'s actions do not span [-1, 1].\n"
+        f"Clone it again with --env {envs.name}.",
+    )
+
+
+def load_pretrained(args: Any, envs: VectorEnv, agent: nn.Module) -> None:
     """Copy in the policy and its observation statistics. The critic starts afresh."""
     if not args.init_from:
         return
@@ -52,12 +64,16 @@ def load_pretrained(args: Any, agent: nn.Module) -> None:
         f"{source} holds a {theirs} policy, and this run would train a {ours} one.\n"
         f"Fine-tune it with {TRAINERS.get(theirs)}, or clone a {ours} policy.",
     )
+    check_action_units(config, envs)
     state = load_checkpoint(Path(source), config["run_id"])["state"]
     require("agent" in state, f"{source} has no trained weights yet. Resume it first.")
     saved = state["agent"]
-    # A policy made of two networks is only itself if they share the steps out as before.
-    split = ("denoise_steps", "finetune_steps") if any(k.startswith("base.") for k in saved) else ()
-    for name in (*SHAPE, *split):
+    fixed = list(SHAPE)
+    if any(name.startswith("base.") for name in saved):  # two networks, sharing the steps out
+        fixed += ["denoise_steps", "finetune_steps"]
+    elif ours == "diffusion":  # it knows only the noise levels of its own schedule
+        fixed += ["denoise_steps"]
+    for name in fixed:
         value = config.get(name, 1)
         require(
             getattr(args, name, 1 if name in SHAPE else None) == value,
@@ -78,3 +94,6 @@ def load_pretrained(args: Any, agent: nn.Module) -> None:
         weights[name] = value
     require(("log_std" in saved) == ("log_std" in weights), f"{source} has continuous actions.")
     agent.load_state_dict(weights)
+    warmup = args.critic_warmup * args.num_envs * args.num_steps * vars(args).get("replan", 1)
+    if args.total_steps < warmup + warmup / max(args.critic_warmup, 1):
+        print(f"warning: --critic-warmup takes {warmup:,} steps: the policy will not change.")

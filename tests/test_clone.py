@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from algos import clone, dppo, fpo
 from algos import ppo_mujoco as ppo
+from shared.cli import parse_args
 from shared.demo_files import read_demos
 from shared.errors import UserError
 
@@ -110,11 +111,47 @@ def test_fine_tuning_warms_the_critic_up_and_keeps_the_statistics(policy, script
     assert max(row["checks/ratio_error"] for row in rows("run")) < 1e-4
 
 
+def test_a_clone_without_an_environment_plays_only_where_its_units_hold(capsys):
+    source = demos(np.eye(3), [0.8] * 3)
+    run_main(clone, *source, "--policy", "gaussian", "--total-steps", 5, "--run-dir", "clone")
+    with pytest.raises(UserError, match="Pass --env"):
+        run_main(ppo, "--init-from", "clone")
+    for script, flags in [(ppo, ["--init-from"]), (clone, ["--eval", "--run-dir"])]:
+        with pytest.raises(UserError, match="Clone it again with --env Pendulum"):
+            run_main(script, *flags, "clone", "--env", "Pendulum")
+
+    source = demos(np.eye(11), np.zeros((11, 3)))
+    settings = ["--policy", "gaussian", "--total-steps", 100, "--lr", 0.1, "--run-dir", "unit"]
+    run_main(clone, *source, *settings)
+    run_main(clone, "--eval", "--run-dir", "unit", "--env", "Hopper", "--eval-episodes", 1)
+    run_main(ppo, "--init-from", "unit", "--env", "Hopper", *SIZES, "--total-steps", 40)
+    assert "the policy will not change" in capsys.readouterr().out
+    assert checkpoint("unit")["state"]["agent"]["log_std"].exp().min() > 0.099
+
+
+def test_options_are_inherited_only_with_their_environment():
+    brief_clone("flow", "--env-kwargs", "g=5")
+    for flags, expected in [("--env-kwargs a=1", {"g": 5, "a": 1}), ("--env Hopper", {})]:
+        assert parse_args(fpo.Args, ["--init-from", "clone", *flags.split()]).env_kwargs == expected
+
+
 def test_a_fine_tuned_dppo_run_is_continued_with_both_its_networks():
     brief_clone("flow", "--horizon", 2)
     short = [*SIZES, "--total-steps", 32]
-    run_main(dppo, *short, "--init-from", "clone", "--critic-warmup", 0, "--run-dir", "one")
+    run_main(
+        dppo,
+        *short,
+        "--init-from",
+        "clone",
+        "--critic-warmup",
+        0,
+        "--min-std",
+        0.02,
+        "--run-dir",
+        "one",
+    )
     run_main(dppo, *short, "--init-from", "one", "--run-dir", "two")
+    assert json.loads(Path("two/config.json").read_text())["min_std"] == 0.02
     one, two = (checkpoint(name)["state"]["agent"] for name in ("one", "two"))
     assert not one["base.net.0.weight"].equal(one["actor.net.0.weight"])
     assert all(two[name].equal(x) for name, x in one.items() if not name.startswith("critic."))
@@ -131,6 +168,7 @@ def test_a_fine_tuned_dppo_run_is_continued_with_both_its_networks():
         ("gaussian", dppo, "", "Fine-tune it with ppo_mujoco.py"),
         ("flow", dppo, "--policy diffusion", "holds a flow policy"),
         ("flow", fpo, "--hidden-size 9", "needs --hidden-size 8"),
+        ("diffusion", dppo, "--denoise-steps 9", "needs --denoise-steps"),
         ("flow", fpo, "--horizon 2", "needs --horizon 1"),
         ("gaussian", ppo, "--env Hopper", "does not fit Hopper"),
         ("flow", fpo, "--init-from nowhere", "Check --init-from"),

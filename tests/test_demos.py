@@ -92,6 +92,7 @@ def test_the_normalisation_file_can_be_named_or_declined():
         ({"actions": [0, 0, np.nan, 0, 0]}, None, "actions has a NaN or infinity in row 2"),
         ({"actions": list("abcde")}, None, "not numbers"),
         ({"actions": np.array([{}] * 5)}, None, "Cannot read"),
+        ({"states": np.full((5, 3), 20)}, None, "was not scaled"),
         ({}, None, "Name the environment with --env"),
         ({}, "Hopper", "observations in train.npz have 3 values, but Hopper's have 11"),
     ],
@@ -137,6 +138,18 @@ def test_a_faulty_hdf5_is_refused_by_name(changes, keys, message, h5py):
     robomimic_file(h5py, **changes)
     with pytest.raises(UserError, match=message):
         load(demos="low_dim.hdf5", obs_keys=keys)
+
+
+def test_a_dict_environment_decides_the_order_of_the_keys(h5py):
+    with h5py.File("a.h5", "w") as file:
+        file["data/demo_0/actions"] = [[128.0]]
+        file["data/demo_0/obs/side"], file["data/demo_0/obs/noise"] = [[1, 1]], [[2] * 7]
+        file["data/demo_0/obs/extra"] = [[3]]
+        file["data"].attrs["env_args"] = json.dumps({"env_name": "aim-medium-v2", "type": 2})
+    with pytest.raises(UserError, match="recorded in aim-medium-v2"):
+        load(demos="a.h5")
+    columns = load(demos="a.h5", env="toy_envs:Aim-v0").columns
+    assert columns["raw_obs"].tolist() == [[1] * 2 + [2] * 7] and columns["action"].item() == -0.5
 
 
 @pytest.mark.parametrize("name", ["demos/a.npz", "a.hdf5"])
