@@ -52,7 +52,7 @@ class Args:
     seed: int = 1
     """Seeds the sampling and the order of the problems."""
 
-    iterations: Count = 30
+    iterations: Count = 20
     """Batches to sample and learn from."""
     prompts: Count = 8
     """Problems in a batch."""
@@ -104,9 +104,9 @@ class Args:
     """Held-out problems, in the form of --data."""
     eval_episodes: Count | None = None
     """Held-out problems to score. Default: all of --eval-data, or 128 of an --env."""
-    eval_every: Whole = 30
+    eval_every: Whole = 20
     """Iterations between held-out scores. 0 turns them off."""
-    checkpoint_every: Count = 15
+    checkpoint_every: Count = 20
     """Iterations between checkpoints."""
     wandb_project: str | None = None
     """Mirror the metrics to this Weights & Biases project."""

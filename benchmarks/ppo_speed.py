@@ -60,7 +60,7 @@ def sb3_at_our_settings(steps: int, threads: int, processes: bool) -> dict[str, 
     network = {"net_arch": [args.hidden_size] * 2, "activation_fn": torch.nn.SiLU}
     model = PPO(
         "MlpPolicy",
-        VecNormalize(envs, gamma=args.gamma),
+        VecNormalize(envs, clip_obs=5.0, gamma=args.gamma),
         learning_rate=lambda left: args.lr * left,
         n_steps=args.num_steps,
         batch_size=args.minibatch_size,
