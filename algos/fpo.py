@@ -52,11 +52,11 @@ class Args:
 
     total_steps: Count = 409_600
     """Environment steps to train for, rounded down to whole rollouts."""
-    num_envs: Count = 32
+    num_envs: Count = 16
     """Environments stepped together."""
     num_steps: Count = 64
     """Decisions that each environment makes in a rollout."""
-    minibatch_size: Count = 512
+    minibatch_size: Count = 256
     """Samples in one optimiser step."""
     epochs: Count = 4
     """Passes over each rollout."""
@@ -85,7 +85,7 @@ class Args:
     """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
     hidden_size: Count = 64
     """Width of the two hidden layers, in the actor and in the critic."""
-    init_std: Positive = 0.55
+    init_std: Positive = 0.7
     """The first policy denoises towards a Gaussian this wide. Action bounds lie at -1 and 1."""
     horizon: Count = 1
     """Actions that the policy predicts at once: a chunk."""
