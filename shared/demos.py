@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Dict
 
 from shared.buffers import Batch
 from shared.config import same_env
@@ -21,7 +22,8 @@ def observation_keys(args: Any) -> list[str]:
     if not args.env:
         return []
     with make_env(args.env, args.env_kwargs) as env:
-        return list(getattr(env.observation_space, "keys", list)())
+        space = env.observation_space
+    return list(space.keys()) if isinstance(space, Dict) else []
 
 
 class DemoSet:
