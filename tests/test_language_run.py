@@ -10,6 +10,7 @@ import tiny_models
 import torch
 import transformers as hf
 from helpers import checkpoint, finish, last_json, rows, run_main, start, untimed, wait_for_rows
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
@@ -18,6 +19,8 @@ from algos import reinforce_pp_llm as reinforce
 from shared.errors import UserError
 from shared.language import loading
 from shared.language.chat import Chat
+from shared.language.policy import Policy
+from shared.language.rollouts import TextEnvs
 from shared.language.transcripts import as_lines
 
 both = pytest.mark.parametrize("script", [grpo, reinforce])
@@ -203,13 +206,36 @@ def test_smollm2_for_real():
     assert row["checks/ratio_error"] < 1e-3
 
 
+def test_smolvlm_replies_as_under_transformers_generate():
+    name, whole = real_model("HuggingFaceTB/SmolVLM-256M-Instruct"), {"do_image_splitting": False}
+    args = grpo.Args(name, env=["toy_tasks:Colours"], processor_kwargs=whole, eval_episodes=1)
+    with TextEnvs(args) as envs:
+        (episode,) = envs.validate(Policy(args, envs.chat, torch.device("cpu"), reference=False))
+
+    processor = hf.AutoProcessor.from_pretrained(name)
+    model = hf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    greedy = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    messages, pictures, log_probs = [], [], []
+    for colour in [(255, 0, 0), (0, 0, 255)]:
+        pictures.append(Image.new("RGB", (64, 64), colour))
+        question = [{"type": "image"}, {"type": "text", "text": "What color?"}]
+        messages.append({"role": "user", "content": question})
+        prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
+        inputs = processor(text=prompt, images=pictures, return_tensors="pt", **whole)
+        out = model.generate(**inputs, **greedy, do_sample=False)
+        log_probs += [logits.log_softmax(-1).max().item() for logits in out.logits]
+        reply = processor.decode(out.sequences[0, -len(out.logits) :], skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": [{"type": "text", "text": reply.strip()}]})
+    assert episode.tokens == out.sequences[0].tolist()
+    assert episode.log_probs == pytest.approx(log_probs, abs=1e-3)
+
+
 def test_smolvlm_for_real_with_images_in_later_turns():
     model = real_model("HuggingFaceTB/SmolVLM-256M-Instruct")
     task = ["--env", "toy_tasks:Colours", "--processor-kwargs", "do_image_splitting=false"]
     sizes = ["--prompts", 1, "--group-size", 2, "--iterations", 1, "--eval-episodes", 1]
     run_main(grpo, "--model", model, *task, *sizes, "--entropy-coef", 0.01, "--run-dir", "run")
     (row,) = rows("run")
-    assert row["eval/initial_episodic_return"] == 2  # it names the colour of both pictures
     assert row["checks/ratio_error"] < 1e-3 and row["losses/grad_norm"] > 0
     assert all(torch.isfinite(x).all() for x in weights("run").values())
     shutil.rmtree("run")

@@ -102,7 +102,7 @@ def test_learning_from_nested_observations_and_wide_bounds(script, flags, capsys
         (dppo, "--env CartPole", "Discrete action space"),
         (fpo, "--horizon 2 --replan 3", "--replan 3 is more than"),
         (dppo, "--horizon 2 --replan 3", "--replan 3 is more than"),
-        (fpo, "--horizon 4 --total-steps 4096", "less than one rollout"),
+        (fpo, "--horizon 4 --total-steps 2048", "less than one rollout"),
         (fpo, "--denoise-steps 1", "cannot explore"),
         (fpo, "--noise-draws 0", "at least 1"),
         (dppo, "--denoise-steps 3 --finetune-steps 4", "exceeds --denoise-steps"),
