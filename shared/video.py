@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -31,12 +32,22 @@ def choose_headless_gl() -> None:
     )
 
 
+def follow_robot(env: gym.Env) -> None:
+    """Use the model's tracking camera, unless the user chose a view. Gymnasium's stands still."""
+    task: Any = env.unwrapped
+    chosen = any("camera" in option for option in (env.spec.kwargs if env.spec else ()))
+    names = [task.model.camera(i).name for i in range(task.model.ncam)]
+    if "track" in names and not chosen and getattr(task.mujoco_renderer, "camera_id", None) == -1:
+        task.mujoco_renderer.camera_id = names.index("track")
+
+
 @contextmanager
 def filming(env: gym.Env, path: Path) -> Iterator[Callable[[], None]]:
     """Yields a function to call at every step. It keeps about 25 frames a second, in real time."""
     ffmpeg = import_extra("imageio_ffmpeg", "video")
     if hasattr(env.unwrapped, "mujoco_renderer"):
         choose_headless_gl()
+        follow_robot(env)
     try:
         height, width, _ = np.asarray(env.render()).shape
     except Exception as error:

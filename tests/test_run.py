@@ -7,6 +7,7 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from helpers import (
@@ -162,7 +163,7 @@ def test_evaluation_repeats_in_a_new_process_and_changes_nothing(whole, capsys, 
     assert before == {path: path.read_bytes() for path in whole.iterdir()}
 
 
-@pytest.mark.parametrize("env", ["Hopper", "CartPole"])
+@pytest.mark.parametrize("env", ["toy_envs:FarHopper-v0", "CartPole"])
 def test_video_without_a_display(env, monkeypatch):
     ffmpeg = pytest.importorskip("imageio_ffmpeg", reason="needs the video extra")
     run_main(ppo, *SHORT, "--env", env, "--run-dir", "run")
@@ -173,6 +174,8 @@ def test_video_without_a_display(env, monkeypatch):
     assert status == 0 and "episodic_return" in last_json(out), err
     _, *frames = ffmpeg.read_frames("run/video.mp4")
     assert len(frames) >= 3 and frames[0] != frames[-1]
+    red, _, blue = np.frombuffer(frames[-1], np.uint8).reshape(-1, 3).T.astype(int)
+    assert (red > blue + 40).sum() > 200  # the robot and the pole are brown, and in the picture
 
 
 def test_a_terminal_gets_a_bar_and_a_pipe_plain_lines(capsys, monkeypatch):

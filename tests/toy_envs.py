@@ -5,6 +5,7 @@ import os
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 
 
 class Counter(gym.Env):
@@ -69,6 +70,14 @@ class Spaces(Counter):
             self.action_space = spaces.MultiBinary(3)
 
 
-for env in (Counter, Aim, Spaces):
+class FarHopper(HopperEnv):
+    """Starts where a good policy is after a few seconds."""
+
+    def reset_model(self):
+        self.init_qpos[0] = 10
+        return super().reset_model()
+
+
+for env in (Counter, Aim, Spaces, FarHopper):
     if f"{env.__name__}-v0" not in gym.registry:
         gym.register(f"{env.__name__}-v0", env)
