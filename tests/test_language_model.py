@@ -14,6 +14,7 @@ from algos import reinforce_pp_llm as reinforce
 from shared.language import model as model_module
 from shared.language.episodes import Episode, Segment, stack_episodes
 from shared.language.packing import Pack, join_images, split_by_tokens
+from shared.language.sampler import sample_tokens
 
 KINDS = ["qwen2", "gpt2", "gemma2", "mistral", "lfm2", "qwen2_5_vl"]
 
@@ -67,6 +68,14 @@ def test_sampler_scorer_and_plain_forward_agree_over_several_turns(tiny, kind):
             assert_close(torch.tensor(episode.log_probs), chosen(own, episode), atol=1e-4, rtol=0)
             assert_close(scored[:count], chosen(own, episode), atol=1e-4, rtol=0)
             assert_close(entropy[:count], -(own.exp() * own).sum(-1), atol=1e-4, rtol=0)
+
+
+def test_tokens_are_drawn_at_their_probability_and_never_at_zero():
+    chances = torch.tensor([0, 0.6, 0, 0.01, 0.39, 0])
+    tokens = sample_tokens(chances.log().expand(100_000, -1), torch.Generator().manual_seed(0))
+    shares = tokens[:, 0].bincount(minlength=6) / len(tokens)
+    assert_close(shares, chances, rtol=0.1, atol=0)
+    assert_close(shares, chances, rtol=0, atol=0.005)
 
 
 def test_samples_follow_the_whole_distribution_whatever_the_model_ships(tiny):

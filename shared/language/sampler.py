@@ -13,6 +13,15 @@ from shared.language.episodes import Episode
 from shared.language.model import LanguageModel
 
 
+def sample_tokens(log_probs: Tensor, generator: torch.Generator) -> Tensor:
+    """[N, V] -> [N, 1], from one random number a row, where torch.multinomial draws V."""
+    cumulative = log_probs.double().exp_().cumsum_(-1)  # in float32, rare tokens would round away
+    total = cumulative[:, -1:]
+    uniform = torch.empty_like(total).uniform_(generator=generator)
+    # In (0, total], so the search ends inside the row and never on a token of probability zero.
+    return torch.searchsorted(cumulative, (1 - uniform) * total)
+
+
 class Sampler:
     """Samples from the whole distribution, or takes its mode where `generator` is None."""
 
@@ -53,7 +62,7 @@ class Sampler:
         if self.generator is None:
             tokens = log_probs.argmax(-1, keepdim=True)
         else:
-            tokens = torch.multinomial(log_probs.exp(), 1, generator=self.generator)
+            tokens = sample_tokens(log_probs, self.generator)
         return zip(tokens[:, 0].tolist(), log_probs.gather(1, tokens)[:, 0].tolist(), strict=True)
 
     def decode(self, batch: list[Episode], rows: Any, hidden: Tensor, on_reply: Callable) -> None:
