@@ -103,8 +103,8 @@ class Args:
     """FPO++: for negative advantages, pull the ratio back instead of clipping it."""
 
     init_from: str | None = None
-    """Fine-tune the policy in this run folder. --lr then defaults to a tenth of its usual value."""
-    critic_warmup: Whole = 5
+    """Fine-tune the policy in this run folder. Defaults then: a tenth of --lr, lambda 0.97."""
+    critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
 
     run_dir: str | None = None

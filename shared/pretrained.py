@@ -34,7 +34,9 @@ def inherited_defaults(args: Any) -> dict[str, Any]:
     if config["policy"] == "gaussian":  # so that load_pretrained, not the parser, refuses it
         names = [name for name in names if name not in ("policy", "denoise_steps")]
     env = {"env": config["env"] or "", "env_kwargs": config["env_kwargs"]}
-    return {name: config[name] for name in names} | env | {"lr": args.lr / 10}
+    # A new critic undervalues staying alive, so advantages lean on the observed rewards instead.
+    careful = {"lr": args.lr / 10, "gae_lambda": 0.97}
+    return {name: config[name] for name in names} | env | careful
 
 
 def check_action_units(config: dict[str, Any], envs: VectorEnv) -> None:

@@ -99,7 +99,7 @@ def test_fine_tuning_warms_the_critic_up_and_keeps_the_statistics(policy, script
     assert warm["critic.4.bias"] != 0 and any("base." in name for name in warm) == (script is dppo)
     config = json.loads(Path("run/config.json").read_text())
     assert (config["env"], config["hidden_size"]) == ("Pendulum", 8)
-    assert config["lr"] == script.Args.lr / 10
+    assert (config["lr"], config["gae_lambda"]) == (script.Args.lr / 10, 0.97)
 
     shutil.rmtree("clone")
     run_main(script, "--resume", "--run-dir", "run", "--total-steps", 32)

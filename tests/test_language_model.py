@@ -12,9 +12,9 @@ from torch.testing import assert_close
 from algos import grpo_llm as grpo
 from algos import reinforce_pp_llm as reinforce
 from shared.language import model as model_module
+from shared.language import sampler
 from shared.language.episodes import Episode, Segment, stack_episodes
 from shared.language.packing import Pack, join_images, split_by_tokens
-from shared.language.sampler import sample_tokens
 
 KINDS = ["qwen2", "gpt2", "gemma2", "mistral", "lfm2", "qwen2_5_vl"]
 
@@ -72,7 +72,8 @@ def test_sampler_scorer_and_plain_forward_agree_over_several_turns(tiny, kind):
 
 def test_tokens_are_drawn_at_their_probability_and_never_at_zero():
     chances = torch.tensor([0, 0.6, 0, 0.01, 0.39, 0])
-    tokens = sample_tokens(chances.log().expand(100_000, -1), torch.Generator().manual_seed(0))
+    log_probs = chances.log().expand(100_000, -1)
+    tokens = sampler.sample_tokens(log_probs, torch.Generator().manual_seed(0))
     shares = tokens[:, 0].bincount(minlength=6) / len(tokens)
     assert_close(shares, chances, rtol=0.1, atol=0)
     assert_close(shares, chances, rtol=0, atol=0.005)
@@ -219,7 +220,7 @@ def test_sampled_ids_are_never_encoded_again(tiny, monkeypatch):
     args, envs, policy = load(tiny, env=["toy_tasks:Counting"], prompts=1, group_size=1)
     a, b, end = (*map(envs.chat.tokenizer.convert_tokens_to_ids, ["a", "b", "<|im_end|>"]),)
     script = iter([a, b, end, b, a, b])
-    monkeypatch.setattr(torch, "multinomial", lambda *_, **__: torch.tensor([[next(script)]]))
+    monkeypatch.setattr(sampler, "sample_tokens", lambda *_: torch.tensor([[next(script)]]))
     (episode,) = play(args, envs, policy)
     assert len(envs.chat.encode("ab")) == 1
     assert [episode.tokens[i] for i in episode.sampled] == [a, b, end, b, a, b]
