@@ -19,6 +19,16 @@ def test_links_lead_somewhere():
     assert links and [link for page, link in links if not (page.parent / link).exists()] == []
 
 
+def test_links_to_sections_find_their_heading():
+    links = [
+        (p, *link) for p in PAGES for link in re.findall(r"\]\(([\w/.]*)#(.+?)\)", p.read_text())
+    ]
+    assert links
+    for page, name, anchor in links:
+        headings = re.findall(r"^#+ (.+)", (page.parent / (name or page)).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
 def test_every_command_parses():
     text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
     commands = re.findall(r"(?:python|torchrun \S+ \d) algos/(\w+)\.py([^`\n]*)", text)
