@@ -103,7 +103,7 @@ class Args:
     """FPO++: for negative advantages, pull the ratio back instead of clipping it."""
 
     init_from: str | None = None
-    """Fine-tune the policy in this run folder. Defaults then: a tenth of --lr, lambda 0.97."""
+    """Fine-tune the policy in this run folder. Defaults: a tenth of --lr, lambda .97, clip .02."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
 

@@ -100,6 +100,7 @@ def test_fine_tuning_warms_the_critic_up_and_keeps_the_statistics(policy, script
     config = json.loads(Path("run/config.json").read_text())
     assert (config["env"], config["hidden_size"]) == ("Pendulum", 8)
     assert (config["lr"], config["gae_lambda"]) == (script.Args.lr / 10, 0.97)
+    assert config["clip"] == (0.02 if script is fpo else script.Args.clip)
 
     shutil.rmtree("clone")
     run_main(script, "--resume", "--run-dir", "run", "--total-steps", 32)
