@@ -5,5 +5,10 @@ from pkgutil import extend_path
 # `envs` is a common name: keep the modules in a user's own folder of that name importable.
 __path__ = extend_path(__path__, __name__)
 
-CONTROL_TASKS = {"TwoGoals-v0": "envs.two_goals:TwoGoals"}
+CONTROL_TASKS = {
+    "TwoGoals-v0": "envs.two_goals:TwoGoals",
+    "Lift-v0": "envs.robomimic:Lift",
+    "Can-v0": "envs.robomimic:Can",
+    "Square-v0": "envs.robomimic:Square",
+}
 LANGUAGE_TASKS = {"compare": "envs.compare:Compare", "pick_tool": "envs.pick_tool:PickTool"}
