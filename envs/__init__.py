@@ -11,4 +11,16 @@ CONTROL_TASKS = {
     "Can-v0": "envs.robomimic:Can",
     "Square-v0": "envs.robomimic:Square",
 }
-LANGUAGE_TASKS = {"compare": "envs.compare:Compare", "pick_tool": "envs.pick_tool:PickTool"}
+LANGUAGE_TASKS = {
+    "compare": "envs.compare:Compare",
+    "pick_tool": "envs.pick_tool:PickTool",
+    "code": "envs.agents.code:Code",
+    "search": "envs.agents.search:Search",
+    "retrieve": "envs.agents.retrieve:Retrieve",
+    "vlm_qa": "envs.agents.vlm_qa:VlmQa",
+    "gui": "envs.agents.gui:Gui",
+    "webshop": "envs.agents.webshop:WebShop",
+    "scienceworld": "envs.agents.scienceworld:ScienceWorld",
+    "alfworld": "envs.agents.alfworld:AlfWorld",
+    "miniwob": "envs.agents.miniwob:MiniWob",
+}

@@ -1,0 +1,1 @@
+"""The agents, one a file, and their helpers. See docs/agents.md."""

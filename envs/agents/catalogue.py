@@ -1,0 +1,162 @@
+"""WebShop's products and goals, read from its files or generated."""
+
+import itertools
+import random
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from envs.agents.corpus import Bm25
+from envs.agents.data import as_list, cell, nested, once, take_split
+from envs.agents.search import invented_names
+from shared.errors import UserError, describe, require
+from shared.language.tables import Row, read_rows
+
+
+@dataclass
+class Product:
+    asin: str
+    title: str
+    price: float
+    query: str  # the search that found it when the shop was collected
+    categories: list[str]
+    description: str
+    features: list[str]
+    attributes: list[str]  # never shown
+    options: dict[str, list[str]]
+    instructions: list[dict[str, Any]]
+
+
+@dataclass
+class Goal:
+    text: str
+    product: Product
+    attributes: list[str]
+    options: list[str]
+    price_limit: float
+
+
+def generated_rows() -> list[Row]:
+    """The default data: invented products."""
+    kinds = ["mug", "lamp", "jacket", "backpack", "blanket", "kettle", "umbrella", "notebook"]
+    traits = ["handmade", "lightweight", "recycled", "extra large", "easy clean", "gift boxed"]
+    pairs = list(itertools.product(kinds, itertools.combinations(traits, 2)))
+    rng, rows = random.Random(0), []
+    for i, brand in enumerate(invented_names(rng, len(pairs))):
+        kind, own = pairs[i][0], list(pairs[i][1])
+        row = {"asin": f"P{i:03}", "name": f"{brand} {kind}", "query": kind, "attributes": own}
+        colours = rng.sample(["red", "green", "blue", "black", "white"], 3)
+        row |= {"pricing": [rng.randrange(5, 90)], "options": {"color": colours}}
+        rows.append(Row(row | {"bulletpoints": own, "description": f"A {kind} by {brand}."}))
+    return rows
+
+
+def product_of(row: Row, attributes: dict[str, Any]) -> Product:
+    """From a row of items_shuffle.json, or from one that WebShop has already processed."""
+    asin = str(cell(row, "asin"))
+    prices = re.findall(r"\d[\d,]*(?:\.\d+)?", str(cell(row, "pricing", default="")))
+    options = nested(cell(row, "options", "customization_options", default={}))
+    own = attributes.get(asin, {}).get("attributes") or cell(row, "attributes", default=[])
+    return Product(
+        asin,
+        title=str(cell(row, "name", "title")),
+        price=float(prices[0].replace(",", "")) if prices else 100.0,  # WebShop's default
+        query=str(cell(row, "query", default="")).lower().strip(),
+        categories=[c.strip() for c in cell(row, "product_category", default="").split("\u203a")],
+        description=str(cell(row, "description", "full_description", default="")),
+        features=list(
+            map(str, as_list(cell(row, "bulletpoints", "small_description", default=[])))
+        ),
+        attributes=list(map(str, as_list(own))),
+        options={
+            name.lower(): list(dict.fromkeys(map(option_value, values)))
+            for name, values in options.items()
+            if values
+        },
+        instructions=as_list(cell(row, "instructions", default=[])),
+    )
+
+
+def option_value(value: Any) -> str:
+    text = str(value["value"] if isinstance(value, dict) else value)
+    return text.strip().replace("/", " | ").lower()
+
+
+def by_asin(file: str) -> dict[str, Any]:
+    """One of WebShop's files that hold a single object, with a key for each product."""
+    rows = read_rows(file, ("asin",))
+    require(len(rows) == 1, f"{file} must hold one JSON object, with a key for each asin.")
+    return dict(rows[0])
+
+
+@once
+def load_products(file: str | None, attributes: str | None) -> tuple[list[Product], Bm25]:
+    listed = by_asin(attributes) if attributes else {}
+    products: dict[str, Product] = {}
+    for row in read_rows(file, ("asin",)) if file else generated_rows():
+        require(
+            "name" in row or "title" in row,
+            f"{row.where}: a product needs a name. If these are goals, add products=FILE.",
+        )
+        try:
+            if row.get("name") or row.get("title"):  # the full shop has some empty records
+                product = product_of(row, listed)
+                products.setdefault(product.asin, product)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise UserError(f"{row.where}: not a WebShop product ({describe(error)}).") from error
+    texts = [
+        " ".join([p.title, p.description, *p.features, *itertools.chain(*p.options.values())])
+        for p in products.values()
+    ]
+    return list(products.values()), Bm25(texts)
+
+
+def goal_of(row: Row, products: dict[str, Product]) -> Goal:
+    """A row without `price_upper` gets a limit above the price, always the same one."""
+    product = products[str(cell(row, "asin"))]
+    text = str(cell(row, "instruction", "instruction_text", "question")).strip()
+    if not (limit := cell(row, "price_upper", default=0)):
+        limit = (product.price // 10 + random.Random(text).randint(1, 4)) * 10
+        text = f"{text.rstrip('.')}, and price lower than {limit:.2f} dollars"
+    require(re.fullmatch(r"[\d.]+", str(limit)), f"{row.where}: price_upper must be a number.")
+    wanted = row.get("instruction_attributes", row.get("attributes"))
+    chosen = nested(cell(row, "instruction_options", "goal_options", default=[]))
+    options = chosen.values() if isinstance(chosen, dict) else as_list(chosen)
+    attributes = list(map(str, as_list(wanted or [])))
+    return Goal(text, product, attributes, [str(x) for x in options if x], float(limit))
+
+
+def goal_rows(product: Product) -> list[Row]:
+    """The product's own instructions, or else one generated from its attributes and options."""
+    if product.instructions or not product.attributes:
+        where = f"The instructions of {product.asin}"
+        require(all(type(x) is dict for x in product.instructions), f"{where} must be objects.")
+        return [Row(x | {"asin": product.asin}, where) for x in product.instructions]
+    rng = random.Random(product.asin)
+    wanted = rng.sample(product.attributes, min(2, len(product.attributes)))
+    options = {name: rng.choice(values) for name, values in product.options.items()}
+    traits = ", ".join(wanted + [f"{name} {value}" for name, value in options.items()])
+    text = f"find me {product.query or product.title} with: {traits}"
+    row = {"asin": product.asin, "instruction": text, "attributes": wanted, "goal_options": options}
+    return [Row(row)]
+
+
+@once
+def load_goals(
+    file: str | None, shop: str | None, attributes: str | None, split: str, holdout: float
+) -> list[Goal]:
+    products = {product.asin: product for product in load_products(shop, attributes)[0]}
+    if not file:
+        rows = [row for product in products.values() for row in goal_rows(product)]
+    elif len(rows := read_rows(file, ("asin",))) == 1 and "asin" not in rows[0]:
+        rows = [  # items_human_ins.json
+            Row({"asin": asin, **goal}, f"{file}, {asin}")
+            for asin, goals in rows[0].items()
+            for goal in as_list(goals)
+            if isinstance(goal, dict)
+        ]
+    goals = [goal_of(row, products) for row in rows if str(cell(row, "asin")) in products]
+    require(goals, f"{file or shop} gives no goal for these products. Check attributes=FILE.")
+    if len(goals) < len(rows) and split == "train":
+        print(f"{file}: left out {len(rows) - len(goals)} goals whose product is not in {shop}.")
+    return take_split(goals, lambda goal: goal.product.asin, split, holdout)

@@ -1,0 +1,92 @@
+"""`--env code`: solve a maths problem with a Python interpreter, which runs in a sandbox.
+
+A reply with a fenced Python block runs it, and a reply without one is the final answer. That
+earns 0 if no code was run, 0.1 if it is wrong, and 1 if math-verify finds it right.
+"""
+
+import random
+import re
+
+from envs.agents.data import cell, once, pick, question_of, take_split
+from envs.agents.sandbox import run_python, sandbox_works
+from envs.agents.tools import Reset, Step, finish, observe, prompt
+from shared.errors import import_extra, require
+from shared.language.tables import Row, read_rows
+
+SYSTEM = (
+    "Solve the problem with Python. Write code in a ```python block to see what it prints. "
+    "Then, in a reply without code, give the answer in \\boxed{}."
+)
+BLOCK = re.compile(r"```(?:python3?|py)[^\S\n]*\n(.*?)(```|\Z)", re.DOTALL | re.IGNORECASE)
+STORIES = {
+    "A crate holds {} pens. How many pens are in {} crates?": lambda a, b: a * b,
+    "A town has {} people, and {} more arrive. How many are there now?": lambda a, b: a + b,
+    "A shop has {} eggs and sells {}. How many are left?": lambda a, b: a - b,
+    "{} seats stand in rows of {}. How many full rows are there?": lambda a, b: a // b,
+}
+
+
+def generated_rows() -> list[Row]:
+    """The default data: one-step word problems."""
+    rng, rows = random.Random(0), []
+    for story, solve in list(STORIES.items()) * 500:
+        a, b = rng.randrange(100, 1000), rng.randrange(11, 100)
+        rows.append(Row({"question": story.format(a, b), "answer": solve(a, b)}))
+    return rows
+
+
+def problem_of(row: Row) -> tuple[str, str]:
+    """The question and answer of a GSM8K, MATH or orz_math row."""
+    answer = cell(row, "answer", "final_answer", "ground_truth")
+    if isinstance(answer, dict):
+        answer = cell(Row(answer, row.where), "value")
+    _, marked, final = str(answer).rpartition("####")
+    return question_of(row), (final.replace(",", "") if marked else final).strip()
+
+
+@once
+def load(data: str | None, split: str, holdout: float) -> list[tuple[str, str]]:
+    rows = read_rows(data, ("question", "prompt", "problem")) if data else generated_rows()
+    return take_split([problem_of(row) for row in rows], lambda p: p[0], split, holdout)
+
+
+class Code:
+    heavy = True  # math-verify's time limit is a signal, so it needs a main thread
+    max_new_tokens, max_turns = 512, 8
+
+    def __init__(
+        self,
+        data: str | None = None,
+        split: str = "train",
+        holdout: float = 0.1,
+        seconds: float = 10,
+        guided: bool = False,
+        risk_my_files_and_network: bool = False,
+    ) -> None:
+        require(type(seconds) in (int, float) and seconds > 0, "seconds must be above 0.")
+        self.problems, self.seconds, self.guided = load(data, split, holdout), seconds, guided
+        self.math = import_extra("math_verify", "code")
+        self.sandboxed = sandbox_works(optional=risk_my_files_and_network is True)
+
+    def reset(self, *, seed: int) -> Reset:
+        question, self.answer = pick(self.problems, seed)
+        self.ran_code = False
+        return prompt(SYSTEM, question)
+
+    @property
+    def prefill(self) -> str:
+        """`guided` starts each reply, for models too small to find the format."""
+        if not self.guided:
+            return ""
+        return "The answer is \\boxed{" if self.ran_code else "```python\nprint("
+
+    def step(self, reply: str) -> Step:
+        if block := BLOCK.search(reply):
+            if not block[2]:
+                return observe("Error: the code block is not closed with ```.")
+            self.ran_code = True
+            output = run_python(block[1], self.seconds, self.sandboxed)
+            return observe(output or "The code printed nothing.")
+        expected = self.math.parse(f"\\boxed{{{self.answer.strip('$')}}}")
+        right = self.math.verify(expected, self.math.parse(reply))
+        return finish((1.0 if right else 0.1) if self.ran_code else 0.0, success=right)

@@ -1,0 +1,105 @@
+"""`--env vlm_qa`: a question about a picture, whose answer has to be looked up, as in InfoSeek.
+
+The tools are `retrieve`'s. The answer earns 0.8 times its best F1, plus 0.2 after a search.
+"""
+
+import itertools
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from envs.agents.corpus import Dense
+from envs.agents.data import as_list, cell, once, open_image, pick, question_of, take_split
+from envs.agents.retrieve import ENCODER
+from envs.agents.search import Search, f1, invented_names, read_corpus
+from envs.agents.tools import Reset, Step, finish
+from shared.errors import require
+from shared.language.tables import Row, read_rows
+
+COLOURS = ["red", "green", "blue", "yellow", "black", "white"]
+CORNERS = {"triangle": 3, "square": 4, "circle": 60}
+
+
+def generated_rows() -> list[Row]:
+    """The default data: the flags of invented countries, each with a passage that describes it."""
+    flags = list(itertools.product(itertools.permutations(COLOURS, 2), CORNERS))
+    names, rows = iter(invented_names(random.Random(0), 2 * len(flags))), []
+    for (ink, ground), shape in flags:
+        country, capital, image = next(names), next(names), Image.new("RGB", (112, 84), ground)
+        ImageDraw.Draw(image).regular_polygon((56, 42, 30), CORNERS[shape], fill=ink)
+        text = f"{country}: its flag is a {ink} {shape} on {ground}. Its capital is {capital}."
+        row = {"question": "What is the capital of the country with this flag?", "answer": capital}
+        rows.append(Row(row | {"image_id": country, "image": image, "context": text}))
+    return rows
+
+
+def file_rows(data: str, images: str | None) -> list[Row]:
+    """Each with its `image`: a path from the file's folder, or found by `image_id` in `images`."""
+    rows, folder = read_rows(data, ("question",)), Path(data).parent
+    require(not images or Path(images).is_dir(), f"images={images} is not a folder.")
+    by_id = {p.stem: p for p in sorted(Path(images).rglob("*.*"))} if images else {}
+    for row in rows:
+        image = cell(row, "image", default="") or by_id.get(str(cell(row, "image_id")))
+        require(image, f"{row.where}: no image {row.get('image_id')}. Check images=FOLDER.")
+        if isinstance(image, str):
+            image = folder / image
+            require(image.is_file(), f"{row.where}: there is no image {image}.")
+        row[row.spelled("image")] = image
+    return rows
+
+
+def accepted(row: Row) -> tuple[list[str], list[tuple[float, float]]]:
+    """The right answers as text, and the ranges that InfoSeek allows for a number."""
+    listed = as_list(cell(row, "answer")) + as_list(cell(row, "answer_eval", default=[]))
+    ranges = [x["range"] for x in listed if isinstance(x, dict) and "range" in x]
+    require(
+        all(type(r) is list and [type(x) in (int, float) for x in r] == [True] * 2 for r in ranges),
+        f"{row.where}: a range in answer_eval must be two numbers.",
+    )
+    return [str(x) for x in listed if not isinstance(x, dict)], ranges
+
+
+@once
+def load(data: str | None, images: str | None, split: str, holdout: float) -> list[Any]:
+    rows = file_rows(data, images) if data else generated_rows()
+    problems = [(row, question_of(row), *accepted(row)) for row in rows]
+    return take_split(problems, lambda p: str(cell(p[0], "image_id", "image")), split, holdout)
+
+
+@once
+def load_index(data: str | None, corpus: str | None, encoder: str, device: str) -> Dense:
+    generated = None if data or corpus else [row["context"] for row in generated_rows()]
+    return Dense(generated or read_corpus(data, corpus), encoder, device)
+
+
+class VlmQa(Search):
+    max_turns = 5
+
+    def __init__(
+        self,
+        data: str | None = None,
+        split: str = "train",
+        holdout: float = 0.1,
+        images: str | None = None,
+        corpus: str | None = None,
+        encoder: str = ENCODER,
+        encoder_device: str = "cpu",
+        guided: bool = False,
+    ) -> None:
+        self.rows, self.guided = load(data, images, split, holdout), guided
+        self.index = load_index(None if corpus else data, corpus, encoder, encoder_device)
+
+    def reset(self, *, seed: int) -> Reset:
+        row, question, self.answers, self.ranges = pick(self.rows, seed)
+        image = open_image(row["image"], row.where)
+        return self.begin([{"type": "image", "image": image}, {"type": "text", "text": question}])
+
+    def score(self, given: str) -> Step:
+        overlap = max((f1(given, answer) for answer in self.answers), default=0.0)
+        numbers = re.findall(r"-?\d+(?:\.\d+)?", given.replace(",", ""))
+        if len(numbers) == 1 and any(low <= float(numbers[0]) <= high for low, high in self.ranges):
+            overlap = 1.0
+        return finish(0.2 * self.searched + 0.8 * overlap, success=overlap == 1)
