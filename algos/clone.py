@@ -19,10 +19,11 @@ from torch import Tensor, nn
 
 from algos import dppo, fpo, ppo_mujoco
 from shared.buffers import Batch, check_chunks
-from shared.cli import Count, Kwargs, Positive, launch
+from shared.cli import launch
 from shared.demos import DemoSet
 from shared.errors import require
 from shared.evaluation import evaluate
+from shared.flags import Count, Kwargs, Port, Positive, Seconds
 from shared.hardware import setup
 from shared.make_envs import make_envs
 from shared.run import Run
@@ -88,6 +89,15 @@ class Args:
     """cpu, cuda or cuda:N. auto takes CUDA if present."""
     threads: Count = 1
     """PyTorch's CPU threads. Networks this small gain little from more."""
+
+    host: str = "127.0.0.1"
+    """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
+    port: Port = 8000
+    """With --env remote, the port that clients dial."""
+    env_timeout: Seconds = 60.0
+    """Seconds that a client may take over one decision before it counts as frozen."""
+    client_wait: Seconds = 300.0
+    """Seconds to wait for a lost client's replacement, before saving and stopping."""
 
 
 # ---- Networks ----

@@ -30,9 +30,10 @@ import torch
 from torch import Tensor, nn
 
 from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations, minibatches
-from shared.cli import Count, Fraction, Kwargs, Positive, Weight, Whole, launch
+from shared.cli import launch
 from shared.errors import require
 from shared.evaluation import evaluate
+from shared.flags import Count, Fraction, Kwargs, Port, Positive, Seconds, Weight, Whole
 from shared.hardware import compiled, setup
 from shared.make_envs import make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
@@ -44,7 +45,7 @@ from shared.vector_env import VectorEnv
 @dataclass
 class Args:
     env: str = "Hopper"
-    """A short name, a Gymnasium id, or module:Id for your own environment."""
+    """A short name, a Gymnasium id, module:Id for your own, or remote to wait for clients."""
     env_kwargs: Kwargs = field(default_factory=dict)
     """Options for the environment, as key=value pairs or a JSON object."""
     seed: int = 1
@@ -134,6 +135,15 @@ class Args:
     """Step the five MuJoCo locomotion tasks as one batch instead of through Gymnasium."""
     env_workers: Count | None = None
     """Threads or processes that step the environments. Default: all cores, where that pays."""
+
+    host: str = "127.0.0.1"
+    """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
+    port: Port = 8000
+    """With --env remote, the port that clients dial."""
+    env_timeout: Seconds = 60.0
+    """Seconds that a client may take over one decision before it counts as frozen."""
+    client_wait: Seconds = 300.0
+    """Seconds to wait for a lost client's replacement, before saving and stopping."""
 
 
 # ---- Networks ----
@@ -306,8 +316,8 @@ def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Ten
 @torch.no_grad()
 def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> Batch:
     """Make T decisions. Whatever can wait until the end is done there, once for all of them."""
-    buffer = RolloutBuffer()
-    for _ in range(args.num_steps):
+    buffer = RolloutBuffer(args.num_steps)
+    while not buffer.full:
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
         obs = agent.normalizer(raw_obs)
         action = agent.sample(obs)  # [N, H, A]

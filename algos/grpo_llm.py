@@ -24,8 +24,9 @@ import torch
 from torch import Tensor
 
 from shared.buffers import Batch
-from shared.cli import Count, Kwargs, Positive, Weight, Whole, launch
+from shared.cli import launch
 from shared.errors import require
+from shared.flags import Count, Kwargs, Positive, Weight, Whole
 from shared.language.episodes import Episode, minibatches, stack_episodes
 from shared.language.policy import Policy
 from shared.language.ranks import setup, sum_over_ranks

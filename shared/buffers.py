@@ -18,24 +18,48 @@ class RolloutBuffer:
 
     Everything at index t describes the same transition: `obs[t]` and `action[t]` led to
     `reward[t]` and `next_obs[t]`, and the end flags at t say that the episode ended there.
+
+    A remote environment can lose a step. It then says which rows are `valid`, and the buffer
+    takes further turns until each environment has given T real ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, num_steps: int) -> None:
+        self.num_steps = num_steps
+        self.taken: Any = 0  # valid rows, by environment
         self.columns: defaultdict[str, list[Any]] = defaultdict(list)
+
+    @property
+    def full(self) -> bool:
+        rows = np.min(self.taken) if "valid" in self.columns else len(self.columns["reward"])
+        return rows >= self.num_steps
 
     def add(self, **step: Tensor | np.ndarray) -> None:
         """Keep one step. The arrays are not copied, so do not change them afterwards."""
         for name, values in step.items():
             self.columns[name].append(values)
+        self.taken += step.get("valid", 0)
 
     def stack(self, device: torch.device) -> Batch:
         """Each column as one [T, N, ...] tensor, in one transfer to the device."""
-        return {
+        batch = {
             name: (
                 torch.stack(rows) if torch.is_tensor(rows[0]) else torch.from_numpy(np.stack(rows))
             ).to(device)
             for name, rows in self.columns.items()
         }
+        return close_gaps(batch, self.num_steps) if "valid" in batch else batch
+
+
+def close_gaps(batch: Batch, num_steps: int) -> Batch:
+    """Keep each environment's valid rows, and cut its trajectory where another took over."""
+    valid = batch.pop("valid")
+    assert valid.sum(0).min() >= num_steps, "fill the buffer with `while not buffer.full`"
+    rows = (~valid).argsort(dim=0, stable=True)[:num_steps]  # [T, N]
+    envs = torch.arange(valid.shape[1], device=valid.device)
+    batch = {name: values[rows, envs] for name, values in batch.items()}
+    # The cut counts as a time limit, so the last real `next_obs` is bootstrapped from.
+    batch["truncated"][:-1] |= batch["first"][1:] & ~batch["terminated"][:-1]
+    return batch
 
 
 def minibatches(batch: Batch, size: int) -> Iterator[Batch]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from shared.checkpoints import atomic_write
 from shared.errors import UserError, describe, require
+from shared.flags import flag
 
 PACKAGES = ("plainrl", "torch", "numpy", "gymnasium", "mujoco", "transformers")
 # These belong to one invocation and are not taken from the run folder.
@@ -23,12 +24,9 @@ ADJUSTABLE = PER_CALL | {"lr", "critic_lr", "total_steps", "fast_path", "wandb_p
 ADJUSTABLE |= {"device", "threads", "env_workers", "compile", "eval_episodes", "greedy"}
 ADJUSTABLE |= {"iterations", "eval_data", "eval_every", "checkpoint_every", "precision"}
 ADJUSTABLE |= {"micro_batch_tokens", "sample_batch", "activation_checkpointing", "concurrent_envs"}
+ADJUSTABLE |= {"host", "port", "env_timeout", "client_wait"}
 # These files may have moved. The checkpoint verifies their contents.
 ADJUSTABLE |= {"model", "data", "demos", "normalization"}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def as_json(args: Any) -> dict[str, Any]:
@@ -77,18 +75,25 @@ def read_config(args: Any) -> dict[str, Any]:
     return config
 
 
+def is_remote(env: Any) -> bool:
+    return str(env).lower() == "remote"
+
+
 def same_env(one: Any, other: Any) -> bool:
     """Hopper is Hopper-v5. It is the checkpoint that knows the version."""
     return len({re.sub(r"-v\d+$", "", str(env).lower()) for env in (one, other)}) == 1
 
 
 def check_unchanged(args: Any, config: dict[str, Any], may_change: set[str]) -> None:
+    # An environment may move to a client or back. The checkpoint verifies its name.
+    moved = is_remote(args.env) != is_remote(config.get("env"))
     for name, value in as_json(args).items():
         saved = config.get(name, value)
         require(
             name in may_change
             or saved == value
-            or (name == "env" and (saved is None or same_env(saved, value))),
+            or (name == "env" and (saved is None or same_env(saved, value)))
+            or (name in ("env", "env_kwargs") and moved),
             f"The run in {args.run_dir} has {flag(name)} {config.get(name)}, not {value}.\n"
             "Leave the flag out, or start a new run.",
         )

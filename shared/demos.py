@@ -1,29 +1,37 @@
 """Demonstrations as clone.py wants them: checked against the environment, and cut into chunks."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Dict
 
 from shared.buffers import Batch
-from shared.config import same_env
+from shared.config import is_remote, same_env
 from shared.demo_files import read_demos
 from shared.errors import UserError, require
-from shared.make_envs import find_env_id, make_env
 from shared.spaces import ActionMap, observation_size
 
 SLACK = 1e-3  # rounding in a file's scaling may take an action this far past its bound
 
 
+def is_local(env: str | None) -> bool:
+    return bool(env) and not is_remote(env)
+
+
+def spaces_of(args: Any) -> tuple[Any, Any]:
+    from shared.gym_envs import make_env  # cloning for a remote environment needs no Gymnasium
+
+    with make_env(args.env, args.env_kwargs) as env:
+        spaces = env.observation_space, env.action_space
+    return spaces
+
+
 def observation_keys(args: Any) -> list[str]:
     """The keys of a Dict observation, in the order in which they are flattened."""
-    if not args.env:
-        return []
-    with make_env(args.env, args.env_kwargs) as env:
-        space = env.observation_space
-    return list(space.keys()) if isinstance(space, Dict) else []
+    space = spaces_of(args)[0] if is_local(args.env) else None
+    return list(space) if isinstance(space, Mapping) else []
 
 
 class DemoSet:
@@ -38,8 +46,10 @@ class DemoSet:
         demos = read_demos(args.demos, args.normalization, args.obs_keys, observation_keys(args))
         if demos.env and not args.env:
             try:
+                from shared.gym_envs import find_env_id
+
                 find_env_id(demos.env)
-            except UserError:
+            except (UserError, ImportError):
                 unknown = f"{args.demos} was recorded in {demos.env}, which cannot be found."
                 raise UserError(f"{unknown} Name the environment with --env.") from None
             args.env = demos.env
@@ -47,9 +57,9 @@ class DemoSet:
             args.env_kwargs = demos.env_kwargs | args.env_kwargs
         self.obs_size, self.action_size = demos.obs.shape[1], demos.actions.shape[1]
         self.discrete = False
-        actions = self.fit(demos.actions, args) if args.env else demos.actions
+        actions = self.fit(demos.actions, args) if is_local(args.env) else demos.actions
         require(
-            args.env or np.abs(actions).max() <= 1 + SLACK,
+            is_local(args.env) or np.abs(actions).max() <= 1 + SLACK,
             f"The actions in {args.demos} reach {np.abs(actions).max():.3g}, beyond [-1, 1].\n"
             "Name the environment with --env, so that they can be scaled by its bounds.",
         )
@@ -73,8 +83,8 @@ class DemoSet:
 
     def fit(self, actions: np.ndarray, args: Any) -> np.ndarray:
         """The actions as a policy in --env would choose them."""
-        with make_env(args.env, args.env_kwargs) as env:
-            obs_size, space = observation_size(env.observation_space), ActionMap(env.action_space)
+        observation_space, action_space = spaces_of(args)
+        obs_size, space = observation_size(observation_space), ActionMap.of(action_space)
         for what, found, wanted in (
             ("observations", self.obs_size, obs_size),
             ("actions", self.action_size, 1 if space.discrete else space.size),

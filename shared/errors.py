@@ -1,13 +1,33 @@
 """Errors that end a script with a message instead of a traceback, and imports that raise them."""
 
 import importlib
+import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
+
+
+class EnvironmentsGone(UserError):
+    """The environments cannot go on, but the trainer's state is whole and worth saving."""
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Around a command's main function: mistakes end it without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    except UserError as error:
+        sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def require(condition: object, message: str) -> None:
@@ -18,6 +38,11 @@ def require(condition: object, message: str) -> None:
 def describe(error: BaseException) -> str:
     """An exception on one line, for quoting in a UserError."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def printable(text: str) -> str:
+    """Somebody else's text, with control characters spelled out so that they stay text."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

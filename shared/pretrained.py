@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 
 from shared.checkpoints import CHECKPOINT, load_checkpoint
-from shared.config import flag, open_config
+from shared.config import is_remote, open_config
 from shared.errors import require
+from shared.flags import flag
 from shared.vector_env import VectorEnv
 
 SHAPE = ("hidden_size", "horizon")  # the weights fit nothing else
@@ -44,8 +45,9 @@ def inherited_defaults(args: Any) -> dict[str, Any]:
 def check_action_units(config: dict[str, Any], envs: VectorEnv) -> None:
     """A policy cloned without an environment took its actions' bounds to be -1 and 1."""
     space = envs.action_map
+    known = config["env"] and not ("demos" in config and is_remote(config["env"]))
     require(
-        config["env"] or not (space.discrete or space.centre.any() or (space.radius != 1).any()),
+        known or not (space.discrete or space.centre.any() or (space.radius != 1).any()),
         f"The policy was cloned without --env, and {envs.name}'s actions do not span [-1, 1].\n"
         f"Clone it again with --env {envs.name}.",
     )

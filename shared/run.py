@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 from shared.checkpoints import CHECKPOINT, Stateful, load_checkpoint, restore, save_checkpoint
 from shared.config import ADJUSTABLE, check_unchanged, read_config, write_config
-from shared.errors import UserError, describe, import_extra, require
+from shared.errors import EnvironmentsGone, UserError, describe, import_extra, require
 from shared.hardware import RandomState
 from shared.logs import Logs, Progress
 
@@ -96,7 +96,11 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self.cleanup.close()
+        with self.cleanup:
+            if isinstance(error, EnvironmentsGone):  # raised in a rollout, which moves no weight
+                self.save()
+                error.add_note(f"Saved at step {self.step:,}. To go on: {self.how_to()}")
+                return
         if isinstance(error, UserError) and self.saved_step:
             error.add_note(f"The checkpoint of step {self.saved_step:,} is intact: {self.how_to()}")
 
@@ -179,10 +183,10 @@ class Run:
             restore(checkpoint, self.parts)
 
 
-def load_trained(args: Any, **parts: Stateful) -> int:
-    """Fill `parts` from the run in --run-dir, for evaluation. Returns the checkpoint's step."""
+def load_trained(args: Any, **parts: Stateful) -> dict[str, Any]:
+    """Fill `parts` from the run in --run-dir, for evaluation. Returns its checkpoint."""
     config = read_config(args)
     checkpoint = load_checkpoint(Path(args.run_dir), config["run_id"])
     require(checkpoint["state"], f"{args.run_dir} has no trained weights yet. Use --resume.")
     restore(checkpoint, parts)
-    return checkpoint["step"]
+    return checkpoint

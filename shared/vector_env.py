@@ -3,23 +3,32 @@
 from collections import deque
 from typing import Any, Self
 
-import gymnasium as gym
 import numpy as np
 
 from shared.errors import UserError, require
-from shared.simulators import Simulator
-from shared.spaces import ActionMap, observation_size
+from shared.spaces import ActionMap
+
+
+def first_seeds(seed: int, steps: int, num_envs: int) -> list[int]:
+    # Not seed + i: the runs with seeds 1 and 2 would share all their environments but one.
+    return np.random.SeedSequence([seed, steps]).generate_state(num_envs).tolist()
 
 
 class VectorEnv:
     """`obs` is always the [N, obs_size] float32 array to act on next."""
 
-    def __init__(self, simulator: Simulator, sample: gym.Env, num_envs: int, seed: int) -> None:
-        """`sample` is one of the environments, or its like, and supplies the spaces."""
-        self.simulator, self.num_envs, self.seed = simulator, num_envs, seed
-        self.name = sample.spec.id if sample.spec else type(sample).__name__
-        self.action_map = ActionMap(sample.action_space)
-        self.obs_size = observation_size(sample.observation_space)
+    def __init__(
+        self,
+        simulator: Any,
+        name: str,
+        obs_size: int,
+        action_map: ActionMap,
+        num_envs: int,
+        seed: int,
+    ) -> None:
+        """`simulator` is a shared.simulators.Simulator."""
+        self.simulator, self.name, self.num_envs, self.seed = simulator, name, num_envs, seed
+        self.obs_size, self.action_map = obs_size, action_map
         self.action_size, self.discrete = self.action_map.size, self.action_map.discrete
         self.steps = 0
         self.nobody = np.zeros(num_envs, bool)
@@ -28,9 +37,8 @@ class VectorEnv:
         self.reset()
 
     def reset(self) -> None:
-        # Not seed + i: the runs with seeds 1 and 2 would share all their environments but one.
-        seeds = np.random.SeedSequence([self.seed, self.steps]).generate_state(self.num_envs)
-        self.obs = self.checked("observation", self.simulator.reset(seeds.tolist()))
+        seeds = first_seeds(self.seed, self.steps, self.num_envs)
+        self.obs = self.checked("observation", self.simulator.reset(seeds))
         self.returns = np.zeros(self.num_envs)
         self.lengths = np.zeros(self.num_envs, np.int64)
         require(
@@ -67,14 +75,19 @@ class VectorEnv:
             "first": self.lengths == 0,
         }
         self.obs = step["next_obs"] if obs is next_obs else self.checked("observation", obs)
-        self.steps += self.num_envs - int(np.count_nonzero(paused))
+        self.count(reward, ~paused, terminated | truncated, success)
+        return step
+
+    def count(
+        self, reward: np.ndarray, steps: np.ndarray, ended: np.ndarray, success: np.ndarray
+    ) -> None:
+        self.steps += int(steps.sum())
         self.returns += reward
-        self.lengths += ~paused
-        for i in (terminated | truncated).nonzero()[0]:
+        self.lengths += steps
+        for i in ended.nonzero()[0]:
             self.finished.append((self.returns[i], self.lengths[i], success[i]))
             self.last_returns.append(float(self.returns[i]))
             self.returns[i] = self.lengths[i] = 0
-        return step
 
     def step_chunk(self, chunks: np.ndarray) -> dict[str, np.ndarray]:
         """Execute [N, R, A] actions in order, as one transition with the summed reward.
@@ -117,11 +130,14 @@ class VectorEnv:
             state["episodes"] = [x.tolist() for x in (self.obs, self.returns, self.lengths)]
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        name = state["name"]
+    def check_name(self, trained_on: str) -> None:
         require(
-            name == self.name, f"The run trained on {name}, not {self.name}. Pass --env {name}."
+            trained_on == self.name or "remote" in (trained_on, self.name),  # a client gave no name
+            f"The run trained on {trained_on}, not {self.name}. Pass --env {trained_on}.",
         )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.check_name(state["name"])
         self.steps = state["steps"]
         self.last_returns = deque(state["last_returns"], maxlen=100)
         restore = getattr(self.simulator, "restore", None)
@@ -131,8 +147,11 @@ class VectorEnv:
             print("The simulator's state is not restored: the episodes under way start afresh.")
             self.reset()
 
+    def close(self) -> None:
+        self.simulator.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.simulator.close()
+        self.close()

@@ -9,7 +9,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from shared.errors import UserError, describe, import_extra
@@ -32,7 +31,7 @@ def choose_headless_gl() -> None:
     )
 
 
-def follow_robot(env: gym.Env) -> None:
+def follow_robot(env: Any) -> None:
     """Use the model's tracking camera, unless the user chose a view. Gymnasium's stands still."""
     task: Any = env.unwrapped
     chosen = any("camera" in option for option in (env.spec.kwargs if env.spec else ()))
@@ -42,7 +41,7 @@ def follow_robot(env: gym.Env) -> None:
 
 
 @contextmanager
-def filming(env: gym.Env, path: Path) -> Iterator[Callable[[], None]]:
+def filming(env: Any, path: Path) -> Iterator[Callable[[], None]]:
     """Yields a function to call at every step. It keeps about 25 frames a second, in real time."""
     ffmpeg = import_extra("imageio_ffmpeg", "video")
     if hasattr(env.unwrapped, "mujoco_renderer"):

@@ -44,7 +44,7 @@ def test_reward_sums_restart_with_episodes_and_carry_across_rollouts(seed):
 
 
 def test_an_epoch_holds_each_sample_once_with_its_columns_together():
-    buffer = RolloutBuffer()
+    buffer = RolloutBuffer(5)
     for ids in np.arange(12).reshape(4, 3):
         buffer.add(id=ids, wide=torch.tensor(ids)[:, None].expand(3, 5))
     batch = buffer.stack(torch.device("cpu"))

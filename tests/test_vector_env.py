@@ -7,7 +7,8 @@ from gymnasium import spaces
 
 from algos.ppo_mujoco import Args
 from shared.errors import UserError
-from shared.make_envs import find_env_id, make_envs
+from shared.gym_envs import find_env_id
+from shared.make_envs import make_envs
 from shared.spaces import ActionMap
 
 
@@ -29,14 +30,14 @@ def test_actions_are_scaled_and_clipped_per_dimension():
     huge = np.finfo(np.float32).max
     low, high = np.float32([[0, -np.inf], [0, -huge]]), np.float32([[512, np.inf], [np.inf, huge]])
     actions = np.float32([[0.5, 7, 3, 2], [-3, -7, -3, -2]])
-    mapped = ActionMap(spaces.Box(low, high))(actions)
+    mapped = ActionMap.of(spaces.Box(low, high))(actions)
     np.testing.assert_array_equal(mapped, [[[384, 7], [3, 2]], [[0, -7], [0, -2]]])
     assert actions[1, 0] == -3
 
 
 def test_integer_actions():
-    assert ActionMap(spaces.Discrete(3, start=-1))(np.array([0, 2])).tolist() == [-1, 1]
-    assert ActionMap(spaces.Box(0, 10, (1,), np.int64))(np.array([[0.38]])).tolist() == [[7]]
+    assert ActionMap.of(spaces.Discrete(3, start=-1))(np.array([0, 2])).tolist() == [-1, 1]
+    assert ActionMap.of(spaces.Box(0, 10, (1,), np.int64))(np.array([[0.38]])).tolist() == [[7]]
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -127,7 +127,7 @@ class LanguageRun(Run):
 
 def evaluate(args: Any, envs: TextEnvs, policy: Policy) -> dict[str, float]:
     """`--eval`: greedy episodes of the run's last checkpoint."""
-    step = load_trained(args, policy=policy)
+    step = load_trained(args, policy=policy)["step"]
     result = episode_stats(envs.validate(policy)) | {"step": step}
     if ranks.rank() == 0:
         if not envs.validation:

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from shared.errors import printable
 from shared.language.episodes import Episode
 from shared.logs import cut_log
 
@@ -16,8 +17,7 @@ def as_lines(row: dict[str, Any], limit: int) -> str:
         text = message["content"]
         text = text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
         lines.append(f"{message['role']}: {text}")
-    safe = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in "\n".join(lines))
-    return textwrap.indent(safe, "    ", lambda _: True)
+    return textwrap.indent(printable("\n".join(lines)), "    ", lambda _: True)
 
 
 class Transcripts:

@@ -1,0 +1,217 @@
+"""Who may join a run: greeting clients, giving them the vacant slots, and sending them away."""
+
+import re
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.server import ServerConnection
+
+from shared.errors import printable
+from shared.remote import plugrl
+from shared.remote.plugrl import Layout, Observation
+from shared.remote.sockets import Listener, address
+from shared.remote.wire import MAX_BYTES, BadMessage, pack, unpack
+
+FAULTS = (BadMessage, ConnectionClosed, TimeoutError)  # all that a client can do to us
+
+
+class Unwanted(Exception):
+    """A well-behaved client for which this run has no use."""
+
+
+def verdict(error: Exception) -> tuple[str, str, tuple[int, str]]:
+    """For a fault: the scalar that counts it, words for the log, and how to close."""
+    if isinstance(error, TimeoutError):
+        return "timeouts", "it did not answer within --env-timeout", plugrl.FROZEN
+    if isinstance(error, ConnectionClosed):
+        if error.sent and error.sent.code == 1009:
+            return "bad_messages", f"a message was over {MAX_BYTES // 2**20} MiB", plugrl.RESYNC
+        return "disconnects", "it disconnected", plugrl.RESYNC
+    return "bad_messages", str(error), plugrl.RESYNC
+
+
+def say(text: str) -> None:
+    tqdm.write(printable(text), file=sys.stderr)
+
+
+class Client:
+    """One connection. Row i of what its methods take and give belongs to `slots[i]`."""
+
+    def __init__(self, socket: ServerConnection, name: str) -> None:
+        self.socket, self.name = socket, name
+        self.slots: list[int] = []
+        self.indices: list[int] = []  # its own numbers for those slots
+        self.asked: list[int] = []  # the same, in the order of its last `infer`
+        self.seen: Observation = {}
+        self.fresh = np.zeros(0, bool)  # which of its environments joined at an episode's start
+        self.farewell, self.dismissed = plugrl.STOP, threading.Event()
+
+    def receive(self, kind: str, deadline: float) -> tuple[dict[str, Any], Any]:
+        """The next message's data, and the index that sorts its rows."""
+        message = unpack(self.socket.recv(max(deadline - time.monotonic(), 0.01)))
+        data, named = plugrl.message_of(kind, message), plugrl.indices_of(message)
+        if sorted(named) != self.indices:
+            raise BadMessage(
+                f"a ragged batch: its {kind} names environments {named!s:.60} of "
+                f"{self.indices!s:.60}. This trainer steps in lockstep, so use one environment "
+                "a connection or chunks of one step"
+            )
+        if kind == "infer":
+            self.asked = named
+        return data, slice(None) if named == self.indices else np.argsort(named)
+
+    def act(self, plan: np.ndarray) -> None:
+        """Send this client its part of [R, N, ...] actions."""
+        slot_of = dict(zip(self.indices, self.slots, strict=True))
+        action = plan[:, [slot_of[index] for index in self.asked]]
+        data = {"env_ids": np.array(self.asked, np.int64), "action": action}
+        with suppress(ConnectionClosed):  # waiting for its feedback will tell
+            self.socket.send(pack({"message_type": "action", "data": data}))
+
+    def dismiss(self, farewell: tuple[int, str]) -> None:
+        """Its own thread closes it, since a frozen client would make the closer wait."""
+        self.farewell = farewell
+        self.dismissed.set()
+
+
+class Lobby:
+    """Clients are greeted on their own threads, so a silent or slow one holds nobody up."""
+
+    def __init__(
+        self,
+        args: Any,
+        seeds: list[int],
+        metadata: dict[str, Any],
+        describe: Callable[[dict[str, Any]], Layout],
+    ) -> None:
+        self.args, self.seeds, self.describe = args, seeds, describe
+        self.metadata = metadata | {"trainer_id": uuid.uuid4().hex}
+        self.changed = threading.Condition()  # guards all that follows
+        self.vacant = list(range(len(seeds)))
+        self.ready: list[Client] = []  # greeted, and not yet handed to the trainer
+        self.present: dict[Client, threading.Thread] = {}
+        self.layout: Layout | None = None
+        self.full_turns, self.open = 0, True
+        self.listener = Listener(self.attend, args.host, args.port)
+
+    def attend(self, socket: ServerConnection) -> None:
+        with suppress(OSError):  # it may be gone already
+            client = Client(socket, address(*socket.remote_address[:2]))
+            with self.changed:
+                self.present[client] = threading.current_thread()
+            try:
+                self.greet(client)
+            except Unwanted as reason:
+                if self.open:
+                    say(f"Turned away the client at {client.name}: {reason}.")
+                self.release(client, client.farewell)
+            except FAULTS as error:
+                _, why, farewell = verdict(error)
+                say(f"The client at {client.name} did not join: {why}.")
+                self.release(client, farewell)
+                time.sleep(0.2)  # some clients come straight back, to make the same mistake
+            client.dismissed.wait()
+            socket.close(*client.farewell if self.open else plugrl.STOP)
+            with self.changed:
+                del self.present[client]
+
+    def greet(self, client: Client) -> None:
+        assert client.socket.request
+        offer = "".join(client.socket.request.headers.get_all(plugrl.ENVS_HEADER))
+        ours, metadata = re.fullmatch(r"(=?)([1-9][0-9]{0,5})", offer), dict(self.metadata)
+        if ours:  # its slots are known before the metadata goes out, and so are their seeds
+            self.reserve(client, int(ours[2]), exact=bool(ours[1]))
+            metadata["seeds"] = [self.seeds[slot] for slot in client.slots]
+        client.socket.send(pack({"message_type": "metadata", "data": metadata}))
+        infer = self.first_message(client)
+        layout, client.asked = self.describe(infer), plugrl.indices_of(infer)
+        client.indices, order = sorted(client.asked), np.argsort(client.asked)
+        if not ours:
+            self.reserve(client, len(order), exact=True)
+        if len(order) != len(client.slots):
+            raise BadMessage(f"it has {len(order)} environments for {len(client.slots)} seeds")
+
+        with self.changed:
+            if why := self.layout.difference(layout) if self.layout else "":
+                if ours:
+                    client.farewell = plugrl.REFUSED, ascii(why)[1:-1][:120]
+                raise Unwanted(why)
+            seen = (self.layout or layout).read(infer["data"], len(order))
+            self.layout = self.layout or layout
+            client.seen = {key: values[order] for key, values in seen.items()}
+            # Other clients may send zeros for step_ids in mid-episode, as after a reconnect.
+            client.fresh = (infer["step_ids"][order] == 0) & bool(ours or not self.full_turns)
+            self.ready.append(client)
+            self.changed.notify_all()
+
+    def first_message(self, client: Client) -> dict[str, Any]:
+        """Slots that a silent client holds must come free in time for another to take them."""
+        deadline = time.monotonic() + self.args.env_timeout
+        while self.open and not (client.slots and time.monotonic() > deadline):
+            with suppress(TimeoutError):
+                return unpack(client.socket.recv(0.2))
+        raise TimeoutError if self.open else Unwanted
+
+    def reserve(self, client: Client, count: int, exact: bool) -> None:
+        """Wait for vacant slots. A client is surplus once the others have all shown signs of life.
+
+        Until then, it may be the replacement for one whose loss has not been noticed.
+        """
+        with self.changed:
+            turns, needed = self.full_turns, count if exact else 1
+            while self.open and len(self.vacant) < needed:
+                hopeless = needed > len(self.seeds) or (self.vacant and not turns)
+                if hopeless or self.full_turns > turns + 1:
+                    raise Unwanted(
+                        f"it brings {count}, and {len(self.vacant)} of the run's "
+                        f"{len(self.seeds)} environments are still wanted"
+                    )
+                self.changed.wait()
+            if not self.open:
+                raise Unwanted
+            client.slots, self.vacant = self.vacant[:count], self.vacant[count:]
+
+    def release(self, client: Client, farewell: tuple[int, str]) -> None:
+        with self.changed:
+            self.vacant = sorted(self.vacant + client.slots)
+            if client.seen:  # its replacement must not replay its episodes
+                for slot in client.slots:
+                    self.seeds[slot] = int(np.random.default_rng(self.seeds[slot]).integers(2**32))
+            self.changed.notify_all()
+        client.dismiss(farewell)
+
+    def admit(self, count: int, seconds: float) -> list[Client]:
+        """The clients that fill `count` slots, or none if they are not all there in time."""
+        with self.changed:
+            if not self.changed.wait_for(lambda: self.count_ready() == count, max(seconds, 0)):
+                return []
+            clients, self.ready = self.ready, []
+            return clients
+
+    def count_ready(self) -> int:
+        return sum(len(client.slots) for client in self.ready)
+
+    def all_answered(self) -> None:
+        with self.changed:
+            self.full_turns += 1
+            self.changed.notify_all()
+
+    def close(self) -> None:
+        """Every client is told to stop, or it would dial for ever."""
+        with self.changed:
+            self.open = False
+            self.changed.notify_all()
+            present = dict(self.present)
+        for client in present:
+            client.dismiss(plugrl.STOP)
+        for thread in present.values():
+            thread.join(3)
+        self.listener.close()

@@ -1,0 +1,140 @@
+"""Version 1 of PlugRL's protocol, as a lockstep trainer reads it. See docs/remote.md."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shared.remote.wire import BadMessage, array, expect, field
+
+STOP, RESYNC = (1001, "plugrl-server-stop"), (1001, "plugrl-server-resync")
+FROZEN = (1001, "Feedback timeout")
+REFUSED = 1008  # ours alone, as is the header; the reason is for the client's user
+ENVS_HEADER = "X-Plainrl-Envs"  # "8" offers up to eight environments, and "=8" just eight
+
+Observation = dict[str, np.ndarray]  # "obs", "text" and "images/<name>", a row an environment
+
+
+def message_of(kind: str, message: dict[str, Any]) -> dict[str, Any]:
+    """The `data` of a message, which must be of that kind."""
+    found = field(message, "message_type", str)
+    if found != kind:
+        raise BadMessage(f"{found!r:.20} came where {kind!r} was due")
+    return field(message, "data", dict)
+
+
+def indices_of(message: dict[str, Any]) -> list[int]:
+    indices = array(message, "env_indices", "iu", None).tolist()
+    expect(indices and min(indices) >= 0, "env_indices is empty or negative")
+    expect(len(set(indices)) == len(indices), "env_indices names an environment twice")
+    array(message, "step_ids", "iu", len(indices))
+    return indices
+
+
+@dataclass
+class Layout:
+    """What all the clients of a run have in common. The first to arrive sets it."""
+
+    env: str
+    keys: list[str]  # of the states and images that make up the flat observation, in order
+    shapes: dict[str, tuple[int, ...]]  # by "states/<name>" or "images/<name>"
+    actions: dict[str, Any]  # ActionMap's arguments
+
+    @property
+    def obs_size(self) -> int:
+        return sum(math.prod(self.shapes[key]) for key in self.keys)
+
+    def read(self, data: dict[str, Any], rows: int) -> Observation:
+        """Entries that the first client did not have are ignored."""
+        parts = {}
+        for key, shape in self.shapes.items():
+            group, _, name = key.partition("/")
+            kinds = "u" if group == "images" else "f"
+            parts[key] = array(field(data, group, dict), name, kinds, rows, *shape)
+        text = field(data, "text", list | np.ndarray)
+        text = text.tolist() if isinstance(text, np.ndarray) and text.dtype.kind == "U" else text
+        expect(
+            isinstance(text, list) and len(text) == rows and all(type(x) is str for x in text),
+            "'text' must hold one string an environment",
+        )
+        flat = [parts[key].reshape(rows, -1) for key in self.keys]
+        images = {key: x for key, x in parts.items() if key.startswith("images/")}
+        obs = np.concatenate(flat, axis=1, dtype=np.float32)
+        return {"obs": obs, "text": np.array(text, object), **images}
+
+    def difference(self, other: "Layout") -> str:
+        if self.env != other.env and "remote" not in (self.env, other.env):
+            return f"it runs {other.env}, and the others {self.env}"
+        if [self.shapes[k] for k in self.keys] != [other.shapes[k] for k in other.keys]:
+            return f"its observations differ from the others' ({self.obs_size} values)"
+        ours, theirs = self.actions, other.actions
+        same = all(np.array_equal(x, theirs.get(key, ())) for key, x in ours.items())
+        return "" if same else "its action space differs from the others'"
+
+
+def read_actions(entries: dict[str, Any]) -> dict[str, Any]:
+    if "choices" in entries:
+        choices, start = field(entries, "choices", int), field(entries, "start", int)
+        expect(0 < choices <= 2**16 and abs(start) < 2**31, "the action space is out of range")
+        return {"choices": choices, "start": start}
+    low, high = (field(entries, key, np.ndarray) for key in ("low", "high"))
+    alike = low.shape == high.shape and low.dtype == high.dtype and low.dtype.kind in "fiub"
+    expect(alike and low.size and (low <= high).all(), "the action bounds do not fit each other")
+    return {"low": low, "high": high}
+
+
+def read_layout(infer: dict[str, Any], state_keys: list[str], actions: dict[str, Any]) -> Layout:
+    """From a client's first `infer`. The flags stand in where that has no `spaces`."""
+    data, rows, shapes = message_of("infer", infer), len(indices_of(infer)), {}
+    for group, kinds, axes in (("states", "f", 1), ("images", "u", 3)):
+        for name in field(data, group, dict):
+            expect(isinstance(name, str), f"a name in {group!r} is not text")
+            values = array(data[group], name, kinds, rows, *[None] * axes)
+            shapes[f"{group}/{name}"] = values.shape[1:]
+    env, keys = "remote", sorted(key for key in shapes if key.startswith("states/"))
+    if "spaces" in infer:
+        spaces = field(infer, "spaces", dict)
+        env, keys = field(spaces, "env", str)[:100], field(spaces, "keys", list)
+        actions = read_actions(field(spaces, "actions", dict))
+        expect(env.isprintable() and all(type(key) is str for key in keys), "'spaces' is garbled")
+    keys = [f"states/{name}" for name in state_keys] or keys
+    missing = [key for key in keys if key not in shapes]
+    expect(not missing, f"the observation has no {missing!r:.100}, only {list(shapes)!r:.200}")
+    layout = Layout(env, keys, shapes, actions)
+    expect(layout.obs_size and len(set(keys)) == len(keys), "the observation has no states")
+    return layout
+
+
+def check_info(info: dict[str, Any], rows: int) -> None:
+    inner = [x for value in info.values() if isinstance(value, dict) for x in value.values()]
+    arrays = [x for x in (*info.values(), *inner) if isinstance(x, np.ndarray)]
+    splits = not info or rows == 1 or any(x.shape[:1] == (rows,) for x in arrays)
+    expect(splits, "'info' has no array with a row for each environment")
+
+
+def read_feedback(data: dict[str, Any], lengths: np.ndarray, replan: int) -> dict[str, np.ndarray]:
+    """All of it but the observation. `lengths` counts each episode's steps before this chunk."""
+    rows, info = len(lengths), field(data, "info", dict)
+    check_info(info, rows)
+    reward = array(data, "rewards", "f", rows).astype(np.float32)
+    terminated, truncated = (array(data, key, "b", rows) for key in ("terminated", "truncated"))
+    ended, episode = terminated | truncated, info.get("episode")
+    episode = episode if isinstance(episode, dict) else {}
+
+    steps = np.full(rows, replan)
+    if "steps" in info:
+        steps = array(info, "steps", "iu", rows).astype(np.int64)
+        fits = (steps == replan) | (ended & (steps >= 1) & (steps < replan))
+        expect(fits.all(), f"a chunk of {replan} steps was not executed up to its end")
+    elif isinstance(episode.get("l"), np.ndarray):  # an episode's length tells where it ended
+        rest = array(episode, "l", "fiu", rows) - lengths
+        steps = np.where(ended & (rest >= 1) & (rest < replan), rest, replan).astype(np.int64)
+
+    success = np.full(rows, np.nan)
+    if isinstance(episode.get("s"), np.ndarray):
+        success = array(episode, "s", "b" if episode["s"].dtype == bool else "fiu", rows) * 1.0
+        if "has_success" in info:
+            success[~array(info, "has_success", "b", rows)] = np.nan
+    flags = {"terminated": terminated, "truncated": truncated}
+    return {"reward": reward, **flags, "steps": steps, "success": success}

@@ -1,0 +1,213 @@
+"""`--env remote`: a VectorEnv whose environments live in clients that come and go."""
+
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shared.checkpoints import CHECKPOINT, load_checkpoint
+from shared.config import open_config
+from shared.errors import EnvironmentsGone, UserError, require
+from shared.remote import plugrl
+from shared.remote.lobby import FAULTS, Client, Lobby, Unwanted, say, verdict
+from shared.remote.plugrl import Layout, Observation
+from shared.remote.wire import field
+from shared.spaces import ActionMap
+from shared.vector_env import VectorEnv, first_seeds
+
+OPTIONS = ("action_size", "action_low", "action_high", "action_choices", "state_keys")
+COUNTS = ("disconnects", "timeouts", "bad_messages", "lost_decisions")
+COLUMNS = {"reward": "f4", "terminated": "?", "truncated": "?", "valid": "?"}
+COLUMNS |= {"steps": "i8", "success": "f8"}
+
+
+def described_spaces(options: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """The state keys and action limits that --env-kwargs give, for clients that send none."""
+    require(
+        options.keys() <= set(OPTIONS),
+        f"--env remote has no option {', '.join(sorted(options.keys() - set(OPTIONS)))}: give the "
+        f"environment's own to the client.\nThe trainer takes {', '.join(OPTIONS)}.",
+    )
+    keys = options.get("state_keys", [])
+    keys = keys.split(",") if isinstance(keys, str) else keys
+    require(isinstance(keys, list), "state_keys takes names with commas between them.")
+    for name in options.keys() & {"action_size", "action_choices"}:
+        require(type(options[name]) is int and options[name] > 0, f"{name} must be 1 or more.")
+    if "action_choices" in options:
+        return keys, {"choices": options["action_choices"], "start": 0}
+    if "action_size" not in options:
+        require(options.keys() <= {"state_keys"}, "Action bounds need an action_size too.")
+        return keys, {}
+    low, high = np.empty((2, options["action_size"]), np.float32)
+    try:
+        low[:], high[:] = options.get("action_low", -1), options.get("action_high", 1)
+    except (TypeError, ValueError):
+        raise UserError("action_low and action_high take a number, or one an action.") from None
+    require((low <= high).all(), "action_low must not exceed action_high.")
+    return keys, {"low": low, "high": high}
+
+
+def resumed_step(args: Any) -> int:
+    """Seeds go out before the run is opened, and a resumed run's depend on its step."""
+    if not (args.resume and Path(args.run_dir, CHECKPOINT).exists()):
+        return 0
+    return load_checkpoint(Path(args.run_dir), open_config(args.run_dir)["run_id"])["step"]
+
+
+class RemoteEnv(VectorEnv):
+    """Each step is one round trip to all clients, whatever the length of the chunk.
+
+    If a client is lost, its rows of that step are not `valid`. Its replacement makes the step up
+    in the next call, while the others stand still and their rows are not valid.
+    `seen` holds the images and text that go with `obs`, and `reached` those of `next_obs`.
+    """
+
+    def __init__(self, args: Any, seed: int) -> None:
+        require(not args.video, "--video needs the environment here. Name it with --env.")
+        self.args, count = args, 1 if args.eval else args.num_envs
+        self.replan = 1 if args.eval else getattr(args, "replan", 1)
+        self.state_keys, self.actions = described_spaces(args.env_kwargs)
+        metadata = {"protocol_version": 1, "server": "plainrl", "features": []}
+        metadata |= {"action_horizon": self.replan, "replan": self.replan}
+        if "low" in self.actions:
+            metadata["action_dim"] = self.actions["low"].size
+        seeds = first_seeds(seed, resumed_step(args), count)
+        lobby = Lobby(args, seeds, metadata, self.describe)
+        try:
+            self.clients: list[Client] = []
+            while not self.clients:
+                print(
+                    f"Waiting on {lobby.listener.address}: {lobby.count_ready()} of {count} "
+                    f"environments are here. To bring them: python -m envs.client --env NAME "
+                    f"--num-envs {count - lobby.count_ready()} --port {lobby.listener.port}",
+                    flush=True,
+                )
+                self.clients = lobby.admit(count, 30)
+        except BaseException:
+            lobby.close()
+            raise
+        assert lobby.layout
+        self.lobby, self.layout = lobby, lobby.layout
+        action_map = ActionMap(**self.layout.actions)
+        super().__init__(lobby, self.layout.env, self.layout.obs_size, action_map, count, seed)
+        print(f"{self.name} x {count}: in {len(self.clients)} remote client(s)", flush=True)
+
+    def describe(self, infer: dict[str, Any]) -> Layout:
+        layout = plugrl.read_layout(infer, self.state_keys, self.actions)
+        if not layout.actions:
+            raise Unwanted("it sends no spaces. Pass --env-kwargs action_size=N to the trainer")
+        return layout
+
+    def reset(self) -> None:
+        """Clients reset themselves. This takes in the first ones."""
+        count, self.counts = self.num_envs, Counter[str]()
+        self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
+        self.behind = np.zeros(count, bool)  # these slots have a step to make up
+        self.whole = np.ones(count, bool)  # these episodes have been seen from their start
+        self.steps_logged, self.give_up_at = 0, 0.0
+        sample = self.clients[0].seen
+        self.seen = {k: np.zeros((count, *x.shape[1:]), x.dtype) for k, x in sample.items()}
+        self.seat(self.clients)
+
+    def seat(self, clients: list[Client]) -> None:
+        for client in clients:
+            for key, values in self.seen.items():
+                values[client.slots] = client.seen[key]
+            self.returns[client.slots] = self.lengths[client.slots] = 0
+            self.whole[client.slots] = client.fresh
+        self.obs = self.seen["obs"]
+
+    def step(self, actions: np.ndarray, paused: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        step = self.step_chunk(actions[:, None])
+        del step["executed"]
+        return step
+
+    def step_chunk(self, chunks: np.ndarray) -> dict[str, np.ndarray]:
+        require(np.isfinite(chunks).all(), "The policy chose a NaN action. Try a lower --lr.")
+        plan = np.stack([self.action_map(actions) for actions in chunks.swapaxes(0, 1)])
+        moving = [c for c in self.clients if self.behind[c.slots[0]]] or list(self.clients)
+        for client in moving:
+            client.act(plan)
+
+        # New arrays, since the caller's buffer still holds the last ones.
+        self.seen = {key: values.copy() for key, values in self.seen.items()}
+        self.reached = {key: values.copy() for key, values in self.seen.items()}
+        step: dict[str, Any] = {name: np.zeros(self.num_envs, x) for name, x in COLUMNS.items()}
+        deadline = time.monotonic() + self.args.env_timeout
+        gone = [client for client in moving if not self.hear(client, step, deadline)]
+
+        # One replacement may take over from several clients, so all must owe a step or none.
+        vacant = [slot for client in gone for slot in client.slots]
+        self.behind[:] = False
+        if not step["valid"][vacant].all():
+            self.behind[vacant] = True
+            self.counts["lost_decisions"] += len(vacant)
+            for values in step.values():
+                values[vacant] = 0
+
+        steps, success = step.pop("steps"), step.pop("success")
+        ended = step["terminated"] | step["truncated"]
+        step |= {"next_obs": self.reached["obs"], "first": self.lengths == 0}
+        self.count(step["reward"], steps, ended & self.whole, success)
+        self.returns[ended] = self.lengths[ended] = 0
+        self.whole |= ended
+        self.obs = self.seen["obs"]
+        if not self.behind.any():
+            self.give_up_at = 0.0
+        if gone:
+            self.replace(gone)
+        else:
+            self.lobby.all_answered()
+        return step | {"executed": np.arange(self.replan) < steps[:, None]}
+
+    def hear(self, client: Client, step: dict[str, np.ndarray], deadline: float) -> bool:
+        """Fill in a client's rows from its `feedback` and next `infer`. False if it is lost."""
+
+        def store(into: Observation, rows: dict[str, np.ndarray], order: Any) -> None:
+            for key, values in rows.items():
+                into[key][slots] = values[order]
+
+        slots = client.slots
+        try:
+            data, order = client.receive("feedback", deadline)
+            lengths = np.empty(len(slots), np.int64)
+            lengths[order] = self.lengths[slots]
+            outcome = plugrl.read_feedback(data, lengths, self.replan)
+            store(self.reached, self.layout.read(field(data, "obs", dict), len(slots)), order)
+            store(step, outcome, order)
+            step["valid"][slots] = True
+            data, order = client.receive("infer", deadline)
+            store(self.seen, self.layout.read(data, len(slots)), order)
+        except FAULTS as error:
+            count, why, farewell = verdict(error)
+            self.counts[count] += 1
+            say(f"Lost the client at {client.name}, with {len(slots)} environment(s): {why}.")
+            self.lobby.release(client, farewell)
+            return False
+        return True
+
+    def replace(self, gone: list[Client]) -> None:
+        """The clock runs until a step succeeds, so clients that only ever fail cannot hold it."""
+        wait, count = self.args.client_wait, sum(len(client.slots) for client in gone)
+        self.give_up_at = self.give_up_at or time.monotonic() + wait
+        left = self.give_up_at - time.monotonic()
+        if left <= 0 or not (arrivals := self.lobby.admit(count, left)):
+            self.steps = self.steps_logged  # this rollout will not be trained on
+            raise EnvironmentsGone(
+                f"No working client took over {count} environment(s) on "
+                f"{self.lobby.listener.address} within {wait:g} s (--client-wait)."
+            )
+        self.clients = [client for client in self.clients if client not in gone] + arrivals
+        self.seat(arrivals)
+
+    def episode_stats(self) -> dict[str, float]:
+        counts = {f"remote/{name}": self.counts.pop(name, 0) for name in COUNTS}
+        self.steps_logged = self.steps
+        return super().episode_stats() | ({} if self.args.eval else counts)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.check_name(state["name"])
+        self.steps = self.steps_logged = state["steps"]
+        self.last_returns.extend(state["last_returns"])
