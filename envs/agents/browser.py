@@ -91,11 +91,15 @@ class Browser:
     def start(self, task: str, seed: str) -> None:
         """Loads the page afresh, since some keep state from one episode to the next."""
         self.driver.get(self.pages[task].as_uri())
+        self.wait_for("window.core?.cover_div && !core.ept0")  # `get` can return too soon
         self.run(START, seed)
+        self.wait_for("WOB_TASK_READY")
+
+    def wait_for(self, condition: str) -> None:
         deadline = time.monotonic() + 10
-        while not self.run("return WOB_TASK_READY"):
+        while not self.run(f"return Boolean({condition})"):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"{task} did not get ready")
+                raise TimeoutError(f"{self.driver.current_url} did not get ready")
             time.sleep(0.05)
 
     def read(self) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def generated_rows() -> list[Row]:
     rng, rows = random.Random(0), []
     for i, brand in enumerate(invented_names(rng, len(pairs))):
         kind, own = pairs[i][0], list(pairs[i][1])
-        row = {"asin": f"P{i:03}", "name": f"{brand} {kind}", "query": kind, "attributes": own}
+        row = Row({"asin": f"P{i:03}", "name": f"{brand} {kind}", "query": kind, "attributes": own})
         colours = rng.sample(["red", "green", "blue", "black", "white"], 3)
         row |= {"pricing": [rng.randrange(5, 90)], "options": {"color": colours}}
         rows.append(Row(row | {"bulletpoints": own, "description": f"A {kind} by {brand}."}))
@@ -146,13 +146,14 @@ def load_goals(
     file: str | None, shop: str | None, attributes: str | None, split: str, holdout: float
 ) -> list[Goal]:
     products = {product.asin: product for product in load_products(shop, attributes)[0]}
-    if not file:
+    rows = read_rows(file, ("asin",)) if file else []
+    if not rows:
         rows = [row for product in products.values() for row in goal_rows(product)]
-    elif len(rows := read_rows(file, ("asin",))) == 1 and "asin" not in rows[0]:
-        rows = [  # items_human_ins.json
+    elif all(type(x) is list for x in rows[0].values()):
+        rows = [  # items_human_ins.json: one object, with a list for each product
             Row({"asin": asin, **goal}, f"{file}, {asin}")
             for asin, goals in rows[0].items()
-            for goal in as_list(goals)
+            for goal in goals
             if isinstance(goal, dict)
         ]
     goals = [goal_of(row, products) for row in rows if str(cell(row, "asin")) in products]

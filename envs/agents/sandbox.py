@@ -22,13 +22,15 @@ ENVIRON |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 # bubblewrap sets no limits itself, so the interpreter does, before it reads the model's code.
 START = f"""
-import resource, sys, traceback
+import resource, site, sys
+site.setquit()
 for name, most in dict(AS={MEMORY_BYTES}, FSIZE={FILE_BYTES}, NOFILE=64, CORE=0).items():
     resource.setrlimit(getattr(resource, "RLIMIT_" + name), (most, most))
 resource.setrlimit(resource.RLIMIT_CPU, (int(sys.argv[1]),) * 2)
 try:
     exec(compile(sys.stdin.read(), "<code>", "exec"), dict(__name__="__main__"))
 except Exception as error:
+    import traceback
     traceback.print_exception(type(error), error, error.__traceback__.tb_next)
 """
 
@@ -66,7 +68,7 @@ def bubblewrap(filter_descriptor: int) -> list[str]:
 
 def run_python(code: str, seconds: float, sandboxed: bool = True) -> str:
     """What the code prints, errors included. Each call starts a new interpreter."""
-    command = [PYTHON, "-u", "-c", START, str(int(seconds) + 1)]
+    command = [PYTHON, "-S", "-u", "-c", START, str(int(seconds) + 1)]
     with (
         tempfile.TemporaryFile() as output,
         tempfile.TemporaryFile() as rules,

@@ -5,13 +5,19 @@ however it ends. Focusing on the wrong object ends it at -1.
 """
 
 import difflib
+import os
 import shutil
 from typing import Any
+from unittest.mock import patch
 
 from envs.agents.data import cell, names_of, pick, take_split
 from envs.agents.tools import Reset, Step, Tools, cut, finish, observe, prompt
 from shared.errors import UserError, import_extra, require
 from shared.language.tables import Row, read_rows
+
+# The simulator orders objects by their hashes, which Java draws at random unless told otherwise.
+# The last two options make it start sooner, and keep each copy to about one core.
+JAVA = "-XX:+UnlockExperimentalVMOptions -XX:hashCode=2 -XX:+UseSerialGC -XX:TieredStopAtLevel=1"
 
 
 def variation_of(row: Row) -> tuple[str, int]:
@@ -46,7 +52,9 @@ class ScienceWorld:
         self.split, self.simplifications = split, ",".join(names_of(simplifications))
         self.variations: dict[str, list[int]] = {}
         self.tools = Tools(self.act)
-        self.world = package.ScienceWorldEnv(envStepLimit=10**9)  # --max-turns is the limit
+        options = f"{JAVA} {os.environ.get('JAVA_TOOL_OPTIONS', '')}"
+        with patch.dict(os.environ, JAVA_TOOL_OPTIONS=options):
+            self.world = package.ScienceWorldEnv(envStepLimit=10**9)  # --max-turns is the limit
 
     def load(self, task: str, variation: int) -> None:
         count = self.world.get_max_variations(task)
@@ -93,3 +101,4 @@ class ScienceWorld:
 
     def close(self) -> None:
         self.world.close()
+        self.world._gateway.java_process.wait(10)  # or its finaliser writes to a closing pipe

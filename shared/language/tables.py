@@ -118,6 +118,14 @@ def parquet_records(path: Path) -> Records:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
+def from_exchange(record: Any) -> Any:
+    """Open-Reasoner-Zero's rows are pairs of messages: the question, then its ground truth."""
+    match record:
+        case [{"value": question}, {"ground_truth": {"value": answer}}]:
+            return {"question": question, "answer": answer}
+    return record
+
+
 def read_rows(file: str, expected: tuple[str, ...]) -> list[Row]:
     """`expected` names the columns, in lower case, of which a table has at least one."""
     path = Path(file)
@@ -135,6 +143,7 @@ def read_rows(file: str, expected: tuple[str, ...]) -> list[Row]:
         records = json_records(text, path) if is_json else csv_records(text, path, expected)
     rows = []
     for where, record in records:
+        record = from_exchange(record)
         require(isinstance(record, dict), f"{file}, {where}: a row must be a JSON object.")
         if any(value not in (None, "") for value in record.values()):
             rows.append(Row(record, f"{file}, {where}"))
