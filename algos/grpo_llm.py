@@ -14,7 +14,7 @@ Where we depart from the paper:
     Dr. GRPO:  --no-scale-by-std --reduction constant
     DAPO:      --clip-high 0.28 --resample-rounds 10 --minibatches 4
 
-Shapes: P problems, G episodes a group, N = P x G episodes, T sampled tokens in the longest.
+Shapes: G episodes in a group, N in a batch, T sampled tokens in the longest.
 """
 
 from dataclasses import dataclass, field
@@ -26,8 +26,8 @@ from torch import Tensor
 from shared.buffers import Batch
 from shared.cli import launch
 from shared.errors import require
-from shared.flags import Count, Kwargs, Positive, Weight, Whole
-from shared.language.episodes import Episode, minibatches, stack_episodes
+from shared.flags import Count, Kwargs, Positive, Seconds, Weight, Whole
+from shared.language.episodes import Episode, group_sizes, minibatches, stack_episodes
 from shared.language.policy import Policy
 from shared.language.ranks import setup, sum_over_ranks
 from shared.language.rollouts import TextEnvs
@@ -71,6 +71,8 @@ class Args:
     """Most tokens in an episode. Default: the model's limit."""
     temperature: Positive = 1.0
     """Divides the logits, in sampling and in training alike."""
+    max_lag: Whole = 0
+    """Updates that a slow group may be carried over. 0 waits for every episode of a batch."""
 
     lr: Positive = 1e-5
     """Adam's learning rate. Models of a billion parameters and more want about 1e-6."""
@@ -128,19 +130,28 @@ class Args:
     """Spend no compute on episodes that cannot change the gradient."""
     concurrent_envs: bool = True
     """Step each environment on a thread of its own. Turn off for code that is not thread-safe."""
+    env_workers: Count | None = None
+    """Run the environments in this many processes a rank. Default: heavy ones only, 4 a core."""
+    env_servers: list[str] = field(default_factory=list)
+    """Use the workers of `python -m envs.serve` at these host:port addresses instead."""
+    env_timeout: Seconds = 60.0
+    """Seconds that one reset or step may take."""
+    episode_timeout: Seconds = 600.0
+    """Seconds that all the calls of one episode may take."""
+    env_retries: Whole = 2
+    """Times to play an episode again after its environment fails, before leaving it out."""
 
 
 # ---- Maths ----
 
 
 def group_advantages(reward: Tensor, scale_by_std: bool) -> Tensor:
-    """How much better each episode did than its group. [P, G] -> [P, G]."""
-    advantage = reward - reward.mean(dim=1, keepdim=True)
-    if scale_by_std:
-        advantage = advantage / (reward.std(dim=1, keepdim=True) + 1e-4)
+    """How much better each episode did than its group. [G] -> [G]."""
     # Equal rewards need not equal their rounded mean, and scaling would magnify the difference.
-    flat = reward.amax(dim=1, keepdim=True) == reward.amin(dim=1, keepdim=True)
-    return torch.where(flat, 0, advantage)
+    if reward.max() == reward.min():
+        return torch.zeros_like(reward)
+    advantage = reward - reward.mean()
+    return advantage / (reward.std() + 1e-4) if scale_by_std else advantage
 
 
 def token_weights(mask: Tensor, args: Args) -> Tensor:
@@ -228,8 +239,9 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
     batch = stack_episodes(episodes, policy.device)  # reward [N]; old_log_prob, mask [N, T]
     if args.kl_coef:
         batch["reference_log_prob"] = policy.reference_log_probs(episodes)
-    advantage = group_advantages(batch["reward"].view(-1, args.group_size), args.scale_by_std)
-    batch["advantage"] = advantage.view(-1, 1) * batch["mask"]
+    groups = batch["reward"].split(group_sizes(episodes))
+    advantage = torch.cat([group_advantages(reward, args.scale_by_std) for reward in groups])
+    batch["advantage"] = advantage[:, None] * batch["mask"]
     return batch
 
 
@@ -269,10 +281,10 @@ def update(
                 optimizer.step()
             optimizer.zero_grad()
             steps.append(diagnostics(log_ratio, minibatch, args) | {"losses/grad_norm": grad_norm})
-            ratio_errors.append(log_ratio.abs().max())
+            ratio_errors.append((log_ratio * minibatch["fresh"]).abs().max())
 
     scalars = {name: sum(step[name].item() for step in steps) / len(steps) for name in steps[0]}
-    # At the first step no weight had moved since sampling, so every ratio must have been 1.
+    # At the first step no weight had moved since sampling, so every fresh ratio must have been 1.
     return scalars | {"checks/ratio_error": ratio_errors[0].item()}
 
 

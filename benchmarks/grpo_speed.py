@@ -30,7 +30,7 @@ from algos import grpo_llm as grpo
 from envs.compare import Compare
 from shared.errors import import_extra
 from shared.language.answers import matches_answer
-from shared.language.chat import tidy
+from shared.language.messages import tidy
 from shared.language.policy import Policy
 from shared.language.rollouts import TextEnvs
 from shared.language.tables import Row
@@ -55,6 +55,7 @@ def trl_trainer(args: grpo.Args, folder: str, reward: Any = None, **options: Any
     envs, rows = TextEnvs(args), []
     for index in range(args.iterations * args.prompts):
         task, seed = envs.train[index]
+        assert task.make
         env = task.make()
         prompt = envs.chat.render(tidy(env.reset(seed=seed)[0])) + (args.prefill or "")
         rows.append({"prompt": prompt, "answer": env.row["answer"]})

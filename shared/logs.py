@@ -79,13 +79,23 @@ class Progress:
     def __init__(self, done: int, total: int, unit: str) -> None:
         self.first, self.total, self.unit = done, total, unit
         self.began, self.printed = time.monotonic(), -float("inf")
+        self.noted = self.began
         self.bar = tqdm(
             total=total,
             initial=done,
-            bar_format="{percentage:3.0f}% |{bar}| {desc}",
+            bar_format="{percentage:3.0f}% |{bar}| {desc}{postfix}",
             dynamic_ncols=True,
             disable=not sys.stderr.isatty(),
         )
+
+    def note(self, text: str) -> None:
+        """How far the iteration under way has come."""
+        now = time.monotonic()
+        if not self.bar.disable:
+            self.bar.set_postfix_str(text)
+        elif now - max(self.printed, self.noted) >= 30:
+            print(f"      {text}", flush=True)
+            self.noted = now
 
     def show(self, done: int, row: dict[str, Any]) -> None:
         now = time.monotonic()

@@ -7,7 +7,8 @@ import pytest
 import tiny_models
 
 from shared.errors import UserError
-from shared.language.chat import Chat, tidy
+from shared.language.chat import Chat
+from shared.language.messages import tidy
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
 TEMPLATES = {  # special tokens, of which the last closes a turn

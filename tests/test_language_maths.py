@@ -12,9 +12,9 @@ from algos import reinforce_pp_llm as reinforce
 from shared.language.episodes import Episode, Segment
 
 
-def episode(gaps, reward):
+def episode(gaps, reward, problem=0):
     """None stands for an observation token. The reference gives every token log-probability 0."""
-    made = Episode(rewards=[reward])
+    made = Episode(rewards=[reward], problem=problem)
     for gap in [None, *gaps]:
         made.add_segment(Segment([1])) if gap is None else made.add_sample(2, gap)
     return made
@@ -29,18 +29,28 @@ def reinforce_advantages(episodes, **settings):
 
 
 def test_group_advantages():
-    reward = tensor([[1.0, 0, 0, 0], [101, 100, 100, 100]])
-    scaled, centred = (grpo.group_advantages(reward, scale) for scale in (True, False))
-    assert_close(scaled, tensor([[1.5, -0.5, -0.5, -0.5]] * 2), atol=1e-3, rtol=0)
-    assert_close(centred, tensor([[0.75, -0.25, -0.25, -0.25]] * 2))
-    assert_close(reinforce.subtract_group_mean(reward), centred)
+    for reward in tensor([[1.0, 0, 0, 0], [101, 100, 100, 100]]):
+        scaled, centred = (grpo.group_advantages(reward, scale) for scale in (True, False))
+        assert_close(scaled, tensor([1.5, -0.5, -0.5, -0.5]), atol=1e-3, rtol=0)
+        assert_close(centred, tensor([0.75, -0.25, -0.25, -0.25]))
+        assert_close(reinforce.subtract_group_mean(reward), centred)
 
 
-@pytest.mark.parametrize("size", range(2, 17))
+def test_a_group_that_lost_episodes_is_compared_among_the_rest():
+    rewards = [(7, 1.0), (7, 0.0), (7, 2.0), (8, 50.0), (9, 100.0), (9, 104.0)]
+    episodes = [episode([0.0], reward, problem) for problem, reward in rewards]
+    args, expected = grpo.Args(scale_by_std=False), tensor([0.0, -1, 1, 0, -2, 2])
+    batch = grpo.add_advantages(SimpleNamespace(device="cpu"), episodes, args)
+    assert_close(batch["advantage"][:, 0], expected)
+    whitened = reinforce_advantages(episodes, group_baseline=True)[0][:, 0]
+    assert_close(whitened, expected / (10 / 6) ** 0.5)
+
+
+@pytest.mark.parametrize("size", range(1, 17))
 def test_flat_groups_give_exact_zeros(size):
-    reward = tensor([[0.35], [0.7], [1e6 + 0.1]]).repeat(1, size)
-    assert not grpo.group_advantages(reward, True).any()
-    assert not reinforce.subtract_group_mean(reward).any()
+    for reward in tensor([[0.35], [0.7], [1e6 + 0.1]]).repeat(1, size):
+        assert not grpo.group_advantages(reward, True).any()
+        assert not reinforce.subtract_group_mean(reward).any()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +143,7 @@ def test_kl_in_the_loss_stays_out_of_the_returns():
 
 
 def test_group_baseline_removes_a_problems_difficulty():
-    episodes = [episode([0.0], reward) for reward in (1.0, 0.0, 107.0, 100.0)]
+    episodes = [episode([0.0], x, i // 2) for i, x in enumerate((1.0, 0.0, 107.0, 100.0))]
     advantage, _ = reinforce_advantages(episodes, group_baseline=True, group_size=2)
     assert_close(advantage.flatten(), tensor([0.5, -0.5, 3.5, -3.5]) / 2.5)
 

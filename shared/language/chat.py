@@ -5,15 +5,14 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from PIL import Image
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
-from transformers.image_utils import load_image
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from transformers.utils import logging
 
 from shared.errors import UserError, describe, require
-from shared.language.episodes import Message, Segment
+from shared.language.episodes import Segment
+from shared.language.messages import Message, images_of, text_of, tidy
 
 REPLY = "REPLY7f3a9c"  # stands in for a reply, to find out what a template writes after one
 PLAIN_TEMPLATE = (  # for base models, which ship none
@@ -22,41 +21,6 @@ PLAIN_TEMPLATE = (  # for base models, which ship none
     "{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
 TEXT_OUTPUTS = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
-
-
-def tidy(messages: Any) -> list[Message]:
-    """Check an environment's messages. Gives each a content list, with its images loaded."""
-    shape = 'Messages must be a list like [{"role": "user", "content": "..."}], not '
-    require(isinstance(messages, list | tuple), f"{shape}{messages!r:.80}.")
-    tidied = []
-    for message in messages:
-        content = message.get("content") if isinstance(message, dict) else None
-        if not isinstance(content, str | list) or not isinstance(message.get("role"), str):
-            raise UserError(f"{shape}[{message!r:.80}].")
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        tidied.append({**message, "content": [tidy_part(part) for part in parts]})
-    return tidied
-
-
-def tidy_part(part: Any) -> dict[str, Any]:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind == "text" and isinstance(part.get("text"), str):
-        return {"type": "text", "text": part["text"]}
-    require(kind == "image", f"A message part must be text or an image, not {part!r:.80}.")
-    source: Any = next((part[k] for k in ("image", "path", "url") if part.get(k) is not None), None)
-    try:
-        image = load_image(Image.fromarray(source) if isinstance(source, np.ndarray) else source)
-    except (OSError, TypeError, ValueError) as error:
-        raise UserError(f"Cannot load the image {source!r:.120}.") from error
-    return {"type": "image", "image": image.copy()}
-
-
-def text_of(message: Message) -> str:
-    return "".join(part.get("text", "[image]") for part in message["content"])
-
-
-def images_of(messages: list[Message]) -> list[Image.Image]:
-    return [part["image"] for message in messages for part in message["content"] if "image" in part]
 
 
 def load_processor(model: str, config: Any, vision: bool, kwargs: dict[str, Any]) -> Any:

@@ -3,8 +3,6 @@
 import functools
 import io
 import json
-import math
-import numbers
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,21 +13,11 @@ from PIL import Image
 
 from shared.errors import UserError, describe, require
 from shared.language.answers import matches_answer
-from shared.language.chat import Chat, images_of, tidy
-from shared.language.episodes import Message
+from shared.language.chat import Chat
+from shared.language.messages import Message, check_reward, images_of, tidy
 from shared.language.tables import Row, read_rows
 
 PROMPT_COLUMNS = ("messages", "prompt", "question")
-
-
-def check_reward(reward: Any, source: str) -> float:
-    if getattr(reward, "shape", None) == ():  # a NumPy or PyTorch scalar
-        reward = reward.item()
-    require(
-        isinstance(reward, numbers.Real) and math.isfinite(reward),
-        f"{source} gave the reward {reward!r:.60}. A reward must be a finite number.",
-    )
-    return float(reward)
 
 
 def attach(images: list[Any], messages: list[Message]) -> None:

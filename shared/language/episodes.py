@@ -1,5 +1,6 @@
 """An episode's token record: one sequence, only ever appended to."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-Message = dict[str, Any]
 Position = tuple[int, int, int]  # time, height, width: all equal, except inside a Qwen-VL image
 
 
@@ -33,6 +33,8 @@ class Episode:
     ending: str = ""  # terminated, truncated, max_turns or max_context; empty while under way
     success: bool | None = None
     env: str = ""
+    problem: int = 0  # its number in the run, which a group's episodes share
+    stale: int = 0  # how many of the sampled tokens were drawn before the last update
     transcript: list[tuple[str, str]] = field(default_factory=list)  # role and text, for people
 
     @property
@@ -57,20 +59,28 @@ class Episode:
 
 
 def stack_episodes(episodes: list[Episode], device: torch.device) -> dict[str, Tensor]:
-    """`reward` [N], and `old_log_prob` and `mask` [N, T].
+    """`reward` [N], and `old_log_prob`, `mask` and `fresh` [N, T].
 
     Column t is an episode's t-th sampled token, whichever turn it fell in. Prompts and
     observations have no column, so nothing can train on them or stop a return at them.
+    `fresh` marks the tokens that the present weights drew: all of them, without --max-lag.
     """
     log_prob = pad_sequence([torch.tensor(e.log_probs) for e in episodes], batch_first=True)
     lengths = torch.tensor([len(e.sampled) for e in episodes])
-    mask = torch.arange(log_prob.shape[1]) < lengths[:, None]
+    columns, stale = torch.arange(log_prob.shape[1]), torch.tensor([e.stale for e in episodes])
+    mask = columns < lengths[:, None]
     reward = torch.tensor([e.reward for e in episodes], dtype=torch.float32)
     return {
         "reward": reward.to(device),
         "old_log_prob": log_prob.to(device),
         "mask": mask.to(device),
+        "fresh": (mask & (columns >= stale[:, None])).to(device),
     }
+
+
+def group_sizes(episodes: list[Episode]) -> list[int]:
+    """--group-size for each problem, less the episodes that a failing environment lost."""
+    return [len(list(group)) for _, group in itertools.groupby(e.problem for e in episodes)]
 
 
 def minibatches(
@@ -80,9 +90,8 @@ def minibatches(
 
     Problems are drawn at random, so there is no need to shuffle, and groups stay together.
     """
-    size = len(episodes) // count
-    for start in range(0, len(episodes), size):
-        rows = slice(start, start + size)
+    bounds = sorted({len(episodes) * i // count for i in range(count + 1)})
+    for rows in itertools.starmap(slice, itertools.pairwise(bounds)):
         width = max(len(episode.sampled) for episode in episodes[rows])
         cut = {name: x[rows, :width] if x.ndim > 1 else x[rows] for name, x in batch.items()}
         yield episodes[rows], cut

@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shared.errors import UserError, describe, import_extra, require
-from shared.language.chat import Chat, images_of, tidy
+from shared.language.chat import Chat
 from shared.language.episodes import Episode
+from shared.language.messages import images_of, tidy
 from shared.language.model import LanguageModel
 
 

@@ -1,95 +1,141 @@
-"""The environment pool: text environments that step while the sampler goes on with the others."""
+"""The environment pool: instances on threads and in workers, lent out an episode at a time."""
 
-import sys
+import math
+import queue
+import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from concurrent.futures import Future
+from typing import Any
 
-from shared.errors import UserError, describe, require
-from shared.language.chat import tidy
-from shared.language.data_task import check_reward
-from shared.language.episodes import Message
-from shared.language.tasks import Task
+from shared.language.instance import Instance, Outcome, Task
+from shared.language.served import Served
+from shared.language.servers import Server
 
-
-class Outcome(NamedTuple):
-    messages: list[Message]
-    prefill: str  # the task's own start for the next reply
-    reward: float = 0.0
-    ending: str = ""
-    success: bool | None = None
+OPENING_FACTOR = 5  # making an environment may take this many --env-timeouts,
+MIN_OPENING_SECONDS = 30  # or this long, since a worker has to start Python first
 
 
 class Slot:
     """One environment. It lives on one thread, as browsers and database connections require."""
 
-    def __init__(self, task: Task, concurrent: bool) -> None:
-        self.task = task
-        self.thread = ThreadPoolExecutor(1) if concurrent else None
-        self.env: Any = None
+    def __init__(self, server: Server | None, args: Any) -> None:
+        self.server, self.args = server, args
+        self.env = Served(server) if server else Instance()
+        self.task: Task | None = None  # that it has open
+        self.episodes = 0  # that it has started
+        self.phase, self.since, self.deadline = "", 0.0, math.inf  # of the call under way
+        self.spent = 0.0  # seconds, in this episode's calls
+        self.calls: queue.SimpleQueue = queue.SimpleQueue()
+        self.thread = None
+        if server or args.concurrent_envs:  # a daemon, so that a hung call cannot keep us alive
+            self.thread = threading.Thread(target=self.work, daemon=True)
+            self.thread.start()
 
-    def submit(self, call: Callable, *arguments: Any) -> Future:
-        if self.thread:
-            return self.thread.submit(call, *arguments)
-        future: Future = Future()
-        future.set_result(call(*arguments))
+    def work(self) -> None:
+        while call := self.calls.get():
+            self.run(*call)
+        self.env.close()
+
+    def run(self, future: Future, call: Callable[[], Outcome]) -> None:
+        try:
+            future.set_result(call())
+        except (Exception, SystemExit) as error:
+            future.set_exception(error)
+
+    def submit(self, call: Callable[[], Outcome]) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+        self.calls.put((future, call)) if self.thread else self.run(future, call)
         return future
 
-    def observed(self, messages: Any) -> tuple[list[Message], str]:
-        try:
-            return tidy(messages), getattr(self.env, "prefill", None) or ""
-        except UserError as error:
-            raise UserError(f"{self.task.name}: {error}") from error
+    def enter(self, phase: str) -> None:
+        seconds = min(self.args.env_timeout, self.args.episode_timeout - self.spent)
+        if phase == "start-up":
+            seconds = max(OPENING_FACTOR * self.args.env_timeout, MIN_OPENING_SECONDS)
+        self.phase, self.since = phase, time.monotonic()
+        self.deadline = self.since + seconds
 
-    def reset(self, seed: int) -> Outcome:
-        if self.env is None:
-            self.env = self.task.make()
-        result = self.env.reset(seed=seed)
-        require(
-            isinstance(result, tuple) and len(result) == 2,
-            f"{self.task.name}: reset must return (messages, info).",
-        )
-        return Outcome(*self.observed(result[0]))
+    def timed(self, outcome: Outcome) -> Outcome:
+        self.spent += time.monotonic() - self.since
+        return outcome
 
-    def step(self, reply: str) -> Outcome:
-        result = self.env.step(reply)
-        require(
-            isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], dict),
-            f"{self.task.name}: step must return (messages, reward, terminated, truncated, info).",
-        )
-        messages, reward, terminated, truncated, info = result
-        ending = "terminated" if terminated else "truncated" if truncated else ""
-        success = None if info.get("success") is None else bool(info["success"])
-        reward = check_reward(reward, self.task.name)
-        return Outcome(*self.observed(messages or []), reward, ending, success)
+    def reset(self, task: Task, seed: int) -> Future[Outcome]:
+        def call() -> Outcome:
+            if self.task is not task:
+                self.env.open(task)
+                self.task = task
+                self.enter("health check")
+            self.env.check_health()
+            self.episodes += 1
+            self.enter("reset")
+            return self.timed(self.env.reset(seed))
 
-    def close(self) -> None:
-        try:
-            getattr(self.env, "close", lambda: None)()
-        except Exception as error:  # the other environments must still be closed
-            print(f"warning: closing {self.task.name} raised {describe(error)}", file=sys.stderr)
+        self.spent = 0.0
+        self.enter("health check" if self.task is task else "start-up")
+        return self.submit(call)
+
+    def step(self, reply: str) -> Future[Outcome]:
+        self.enter("step")
+        return self.submit(lambda: self.timed(self.env.step(reply)))
+
+    def retire(self, busy: bool) -> None:
+        if busy:
+            self.env.interrupt()
+        self.calls.put(None) if self.thread else self.env.close()
 
 
 class Pool:
     """Environments are made when first needed and used again for later episodes."""
 
-    def __init__(self, concurrent: bool) -> None:
-        self.concurrent = concurrent
-        self.slots: dict[Task, list[Slot]] = {}
+    def __init__(self, args: Any, servers: list[Server]) -> None:
+        self.args, self.servers = args, servers
+        self.slots: list[Slot] = []
+        self.idle: list[Slot] = []
 
-    def take(self, tasks: list[Task]) -> list[Slot]:
-        """A different slot for each entry. All slots count as free again at the next call."""
-        for task in set(tasks):
-            slots = self.slots.setdefault(task, [])
-            slots += [Slot(task, self.concurrent) for _ in range(tasks.count(task) - len(slots))]
-        free = {task: iter(slots) for task, slots in self.slots.items()}
-        return [next(free[task]) for task in tasks]
+    def take(self, task: Task, avoid: Server | None = None) -> Slot | None:
+        """A slot for an episode, or None while all are busy. `avoid` has just failed it."""
+        servers: list[Any] = [None] if task.make else self.choose_servers(task, avoid)
+        idle = [slot for slot in self.idle if slot.server in servers]
+        slot = next((slot for slot in idle if slot.task is task), None)
+        if slot is None:
+            room = {server: self.room(server) for server in servers}
+            if room[server := max(servers, key=room.__getitem__)] > 0:
+                self.slots.append(Slot(server, self.args))
+                return self.slots[-1]
+            slot = next(iter(idle), None)  # it will close what it has open
+        if slot:
+            self.idle.remove(slot)
+        return slot
+
+    def room(self, server: Server | None) -> float:
+        return server.workers - sum(x.server is server for x in self.slots) if server else math.inf
+
+    def choose_servers(self, task: Task, avoid: Server | None) -> list[Server]:
+        """A server that is down would use up episodes' retries, so others go first."""
+        able = [server for server in self.servers if task.name in server.envs and server.workers]
+        awake = [server for server in able if server.rests_until < time.monotonic()] or able
+        return [server for server in awake if server is not avoid] or awake
+
+    def give_back(self, slot: Slot) -> None:
+        self.idle.append(slot)
+        if slot.server:
+            slot.server.failures = 0
+
+    def discard(self, slot: Slot, busy: bool) -> None:
+        """After any failure, since nobody knows what state that left the environment in."""
+        self.slots.remove(slot)
+        slot.retire(busy)
+        if (server := slot.server) and slot.phase == "start-up":
+            server.failures = min(server.failures + 1, 5)
+            server.rests_until = time.monotonic() + 2**server.failures
 
     def close(self) -> None:
-        slots = [slot for slots in self.slots.values() for slot in slots]
-        self.slots.clear()
-        for slot in slots:
-            slot.submit(slot.close)
-        for slot in slots:
+        idle, deadline = self.idle, time.monotonic() + 10
+        for slot in self.slots:
+            slot.retire(busy=slot not in idle)
+        self.slots, self.idle = [], []
+        for slot in idle:
             if slot.thread:
-                slot.thread.shutdown()
+                slot.thread.join(max(deadline - time.monotonic(), 0))
+        for server in self.servers:
+            server.close()

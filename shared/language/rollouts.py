@@ -1,131 +1,148 @@
-"""Playing whole episodes: the sampler and the environments in turn, until all have ended."""
+"""Batches of whole episodes for a language script, whatever their environments do."""
 
-import warnings
-from concurrent.futures import Future
+import itertools
+import os
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
-from shared.errors import require
-from shared.language import ranks
-from shared.language.chat import Chat, text_of
-from shared.language.episodes import Episode, Segment
+from shared.errors import EnvironmentsGone, printable, require
+from shared.hardware import cores
+from shared.language import ranks, tasks
+from shared.language.chat import Chat
+from shared.language.classes import catalogue
+from shared.language.episodes import Episode
+from shared.language.faults import Faults, summary, warn
 from shared.language.policy import Policy
-from shared.language.pool import Outcome, Pool, Slot
+from shared.language.pool import Pool
 from shared.language.sampler import Sampler
-from shared.language.tasks import EVAL_PROBLEMS, Problems, Task, find_problems, settle_arguments
+from shared.language.scheduler import Scheduler
+from shared.language.servers import OwnServer, Server, greet_servers
+from shared.language.turns import Group, Loss
+
+MAX_SKIPS = 5  # batches in a row with every episode lost, before the run stops
+WORKERS_PER_CORE = 4  # they mostly wait for the sampler
 
 
 class TextEnvs:
     """The tasks of a run. Making this checks them and their data, before any model is loaded."""
 
     def __init__(self, args: Any) -> None:
-        settle_arguments(args)
-        self.args, self.pool = args, Pool(args.concurrent_envs)
-        self.chat = Chat(args.model, args.processor_kwargs, args.max_context)
-        train = find_problems(args, self.chat, "train")
+        tasks.check_arguments(args)
+        servers: list[Server] = []
+        if args.env_servers:
+            servers, about = greet_servers(args, ranks.rank(), ranks.world_size())
+        else:
+            about = catalogue(args)
+        tasks.fill_in_limits(args, about)
+        self.args, self.chat = args, Chat(args.model, args.processor_kwargs, args.max_context)
+        train = tasks.find_problems(args, self.chat, "train", about)
         assert train is not None
-        self.train, self.validation = train, find_problems(args, self.chat, "validation")
+        self.train = train
+        self.validation = tasks.find_problems(args, self.chat, "validation", about)
+        if not servers and not all(task.make for task in train.tasks):
+            share = max(1, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+            servers = [OwnServer(args, args.env_workers or WORKERS_PER_CORE * share)]
+
+        self.pool, self.faults = Pool(args, servers), Faults([task.name for task in train.tasks])
+        self.scheduler = Scheduler(args, self.pool, self.faults)
         self.position = 0  # training problems drawn so far
-        self.finished: list[Episode] = []  # since the last log
+        self.groups: list[Group] = []  # drawn by this rank, and not yet handed over
+        self.finished: list[Episode] = []  # handed over since the last log
+        self.skipped = 0  # batches, since the last log
+        self.show_progress: Callable[[str], object] = lambda _: None
 
     def sample(self, policy: Policy, prompts: int, group_size: int) -> list[list[Episode]]:
-        """A group of episodes on each of the next `prompts` problems. All ranks get them all."""
-        entropy = [self.args.seed, self.position, ranks.rank()]  # so a resumed run draws the same
-        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-        generator = torch.Generator(policy.device).manual_seed(seed)
-        indices = range(self.position, self.position + prompts)
-        groups = self.play_all(policy, self.train, indices, group_size, generator)
-        self.position += prompts
-        self.finished += [episode for group in groups for episode in group]
-        return groups
+        """A group of episodes on each of `prompts` problems. All ranks get them all.
+
+        Lost episodes are left out, and so is a group that has no others.
+        """
+        model = policy.for_sampling()
+        for _ in range(MAX_SKIPS):
+            entropy = [self.args.seed, self.position, ranks.rank()]  # a resumed run draws the same
+            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+            generator = torch.Generator(policy.device).manual_seed(seed)
+            mine = self.play(Sampler(model, self.chat, self.args, generator), prompts, group_size)
+            for loss in (loss for group in mine for loss in group.losses):
+                self.faults.add("lost_episodes", loss.env)
+                if not loss.started:
+                    self.faults.add("env_init_failures", loss.env)
+            groups, losses = self.share(mine, prompts * group_size)
+            self.finished += [episode for group in groups for episode in group]
+            if self.finished:  # a later draw of the same iteration may come back empty
+                return groups
+            self.skipped += 1
+            warn("Every episode of a batch was lost, so it is skipped.")
+        raise EnvironmentsGone(f"{MAX_SKIPS} batches in a row were lost. {last_error(losses)}")
+
+    def play(self, sampler: Sampler, prompts: int, group_size: int) -> list[Group]:
+        """This rank's share. With --max-lag, a group that ends makes room for another."""
+        rank, world = ranks.rank(), ranks.world_size()
+        quota = len(range(rank, prompts, world))
+        numbers = itertools.count(self.position + rank, world)
+        while len(done := [group for group in self.groups if group.done]) < quota:
+            while len(self.groups) - len(done) * bool(self.args.max_lag) < quota:
+                number = next(numbers)
+                self.groups.append(Group(*self.train[number], number, group_size))
+                self.scheduler.add(self.groups[-1])
+                self.position = number + 1
+            self.show_progress(f"groups {len(done)}/{quota}")
+            self.scheduler.advance(sampler)
+        self.show_progress(f"groups {quota}/{quota}")
+        self.groups = [group for group in self.groups if group not in done[:quota]]
+        self.position = max(ranks.gather(self.position))
+        return done[:quota]
 
     def validate(self, policy: Policy) -> list[Episode]:
         """One greedy episode on each of the same held-out problems."""
         problems = self.validation or self.train
-        count = self.args.eval_episodes or problems.size or EVAL_PROBLEMS
-        indices = range(min(count, problems.size or count))
-        return [group[0] for group in self.play_all(policy, problems, indices, 1, None)]
+        count = self.args.eval_episodes or problems.size or tasks.EVAL_PROBLEMS
+        count = min(count, problems.size or count)
+        mine = [Group(*problems[i], i, 1) for i in range(ranks.rank(), count, ranks.world_size())]
+        sampler = Sampler(policy.for_sampling(), self.chat, self.args, None)
+        for group in self.groups:  # carried episodes may hold every worker: they start again
+            self.scheduler.withdraw(group)
+        for group in mine:
+            self.scheduler.add(group)
+        while (done := sum(group.done for group in mine)) < len(mine):
+            self.show_progress(f"held-out {done}/{len(mine)}")
+            self.scheduler.advance(sampler)
+        for group in self.groups:
+            self.scheduler.add(group)
+        groups, losses = self.share(mine, count, "Held-out env")
+        if not groups:
+            raise EnvironmentsGone(f"Every held-out episode was lost. {last_error(losses)}")
+        return [episode for (episode,) in groups]
 
-    def play_all(
-        self, policy: Policy, problems: Problems, indices: range, group_size: int, generator: Any
-    ) -> list[list[Episode]]:
-        model, world = policy.for_sampling(), ranks.world_size()
-        mine = [problems[index] for index in indices[ranks.rank() :: world]]
-        size, groups = max(1, self.args.sample_batch // group_size), []
-        for start in range(0, len(mine), size):
-            sampler = Sampler(model, self.chat, self.args, generator)
-            wave = [problem for problem in mine[start : start + size] for _ in range(group_size)]
-            episodes = self.play(sampler, wave)
-            groups += [episodes[i : i + group_size] for i in range(0, len(wave), group_size)]
-        shares = ranks.gather(groups)
-        return [shares[i % world][i // world] for i in range(len(indices))]
+    def share(
+        self, mine: list[Group], total: int, title: str = "Env"
+    ) -> tuple[list[list[Episode]], list[Loss]]:
+        """All ranks' episodes in the order of their problems, and their losses, reported."""
+        own = [(g.number, [e for _, e in sorted(g.episodes.items())], g.losses) for g in mine]
+        everyone = sorted(itertools.chain(*ranks.gather(own)), key=lambda group: group[0])
+        losses = [loss for *_, lost in everyone for loss in lost]
+        for started, what in ((False, "init failures"), (True, "failures in mid-episode")):
+            envs = [loss.env for loss in losses if loss.started == started]
+            if envs and ranks.rank() == 0:
+                tqdm.write(summary(f"{title} {what}", envs, total))
+        return [episodes for _, episodes, _ in everyone if episodes], losses
 
-    def play(self, sampler: Sampler, wave: list[tuple[Task, int]]) -> list[Episode]:
-        episodes = [Episode(env=task.name) for task, _ in wave]
-        slots = dict(zip(episodes, self.pool.take([task for task, _ in wave]), strict=True))
-        prefills = self.start(sampler, slots, wave)
-        steps: dict[Episode, Future[Outcome]] = {}
-
-        def on_reply(episode: Episode, text: str) -> None:
-            reply, slot = prefills[episode] + text, slots[episode]
-            episode.transcript.append(("assistant", reply))
-            steps[episode] = slot.submit(slot.step, reply)
-
-        while playing := [episode for episode in episodes if not episode.ending]:
-            sampler.reply(playing, on_reply)
-            for episode in playing:
-                outcome = steps.pop(episode).result()
-                prefills[episode] = self.prefill(outcome)
-                self.advance(sampler, episode, outcome)
-        return episodes
-
-    def prefill(self, outcome: Outcome) -> str:
-        return outcome.prefill if self.args.prefill is None else self.args.prefill
-
-    def start(
-        self, sampler: Sampler, slots: dict[Episode, Slot], wave: list[tuple[Task, int]]
-    ) -> dict[Episode, str]:
-        """Give each episode its prompt, encoded once a group. Returns the prefills."""
-        pairs = zip(slots.values(), wave, strict=True)
-        resets = [slot.submit(slot.reset, seed) for slot, (_, seed) in pairs]
-        seen: dict[tuple[Task, int], tuple[Outcome, Segment]] = {}
-        prefills = {}
-        for episode, problem, reset in zip(slots, wave, resets, strict=True):
-            outcome = reset.result()
-            prefills[episode] = self.prefill(outcome)
-            if problem in seen and seen[problem][0] != outcome:
-                warnings.warn(f"{episode.env} gave two prompts for one seed.", stacklevel=1)
-                del seen[problem]
-            if problem not in seen:
-                prompt = self.chat.prompt(outcome.messages, prefills[episode])
-                require(
-                    len(prompt.tokens) < self.chat.max_context,
-                    f"{episode.env}, seed {problem[1]}: the prompt has {len(prompt.tokens)} tokens "
-                    f"and the context holds {self.chat.max_context}. See --max-context.",
-                )
-                seen[problem] = outcome, sampler.model.place(prompt)
-            episode.add_segment(seen[problem][1])
-            episode.transcript += [(m["role"], text_of(m)) for m in outcome.messages]
-        return prefills
-
-    def advance(self, sampler: Sampler, episode: Episode, outcome: Outcome) -> None:
-        """Take in a step's outcome. An observation is added only if a reply will follow it."""
-        episode.rewards.append(outcome.reward)
-        episode.transcript += [(m["role"], text_of(m)) for m in outcome.messages]
-        episode.success = episode.success if outcome.success is None else outcome.success
-        episode.ending = outcome.ending
-        if not episode.ending and len(episode.rewards) >= self.args.max_turns:
-            episode.ending = "max_turns"
-        if not episode.ending:
-            seen = self.chat.observation(
-                outcome.messages, self.prefill(outcome), episode.tokens[-1]
-            )
-            if len(episode.tokens) + len(seen.tokens) < self.chat.max_context:
-                episode.add_segment(sampler.model.place(seen))
-            else:
-                episode.ending = "max_context"
+    def end_iteration(self) -> dict[str, int]:
+        """The weights have moved, so what is carried over ages. Returns the fault counts."""
+        for group in list(self.groups):
+            episodes = self.scheduler.episodes_of(group)
+            for episode in episodes:
+                episode.stale = len(episode.sampled)
+            group.age = group.age + 1 if any(episode.stale for episode in episodes) else 0
+            if group.age > self.args.max_lag:
+                self.scheduler.withdraw(group)
+                self.groups.remove(group)
+                self.faults.counts["stale_episodes", group.task.name] += group.size
+        skipped, self.skipped = self.skipped, 0
+        return self.faults.scalars() | {"generate/skipped_batches": skipped}
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position, "data": self.train.identity}
@@ -142,3 +159,7 @@ class TextEnvs:
 
     def __exit__(self, *_: object) -> None:
         self.pool.close()
+
+
+def last_error(losses: list[Loss]) -> str:
+    return f"The last error of {losses[-1].env}:\n{printable(losses[-1].error)}"

@@ -3,14 +3,17 @@
 import json
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import torch
 from tqdm import tqdm
 
+from shared.checkpoints import atomic_write
+from shared.errors import EnvironmentsGone, UserError
 from shared.language import ranks
 from shared.language.episodes import episode_stats
+from shared.language.faults import warn
 from shared.language.policy import Policy
 from shared.language.rollouts import TextEnvs
 from shared.language.transcripts import Transcripts
@@ -59,6 +62,7 @@ class LanguageRun(Run):
         if self.leader:
             super().__enter__()
             self.transcripts = Transcripts(self.folder, self.logs.board, self.step)
+            self.envs.show_progress = self.progress.note
         mine = (self.folder, self.config, self.iteration) if self.leader else None
         self.folder, self.config, done = next(filter(None, ranks.gather(mine)))
         if not self.leader:
@@ -67,6 +71,16 @@ class LanguageRun(Run):
             if done:
                 self.load(self.config["run_id"])
         return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        broke = isinstance(error, Exception) and not isinstance(error, EnvironmentsGone)
+        if error and broke and self.leader and self.envs.finished:
+            path = self.folder / "failed_batch.pt"
+            with suppress(UserError):  # a full disk must not hide the error itself
+                with atomic_write(path) as file:
+                    torch.save([vars(episode) for episode in self.envs.finished], file)
+                error.add_note(f"The episodes of this batch are saved in {path}")
+        super().__exit__(kind, error, trace)
 
     def __iter__(self) -> Iterator[int]:
         for iteration in super().__iter__():
@@ -78,7 +92,11 @@ class LanguageRun(Run):
     def validate(self, prefix: str, when: str) -> dict[str, float]:
         if not self.envs.validation or not self.args.eval_every:
             return {}
-        stats = episode_stats(self.envs.validate(self.policy))
+        try:
+            stats = episode_stats(self.envs.validate(self.policy))
+        except EnvironmentsGone as error:  # if training's have gone too, it will soon say so
+            warn(f"No held-out score {when}. {error}")
+            return {}
         if self.leader:
             score, count = stats["episodic_return"], stats["episodes"]
             tqdm.write(f"Held-out return {when}: {score:.3f} on {count} problems")
@@ -87,7 +105,7 @@ class LanguageRun(Run):
 
     def log(self, step: int, scalars: Mapping[str, float]) -> None:
         """Adds the statistics of every episode sampled since the last call, trained on or not."""
-        episodes, self.envs.finished = self.envs.finished, []
+        episodes = self.envs.finished
         row = {f"charts/{name}": value for name, value in episode_stats(episodes).items()}
         tokens = sum(len(episode.sampled) for episode in episodes)
         row["charts/SPS"] = tokens / (time.perf_counter() - self.began)
@@ -101,9 +119,10 @@ class LanguageRun(Run):
             if due or step == 1:
                 tqdm.write(sample)
         row |= self.initial | (self.validate("eval/", f"at step {step}") if due else {})
-        self.initial = {}
+        row |= self.envs.end_iteration()
         if self.leader:
             super().log(step, row | dict(scalars))
+        self.initial, self.envs.finished = {}, []
 
     def asked_to_stop(self) -> int:
         return max(ranks.gather(self.stop_signal))

@@ -38,6 +38,9 @@ class Sampler:
             for batch, rows, hidden in self.begin(episodes):
                 self.decode(batch, rows, hidden, on_reply)
 
+    def forget(self, episode: Episode) -> None:
+        self.memories.pop(episode, None)
+
     def begin(self, episodes: list[Episode]) -> Iterator[tuple[list[Episode], Any, Tensor]]:
         model, budget = self.model, self.args.micro_batch_tokens
         if not model.packs:
@@ -45,12 +48,12 @@ class Sampler:
                 row = OneRow(model)
                 yield [episode], row, row.read([episode])
             return
-        if self.memories:
-            memories = [self.memories[episode] for episode in episodes]
-            self.memories.clear()
-            states = read_observations(model, episodes, memories, budget)
-        else:
-            states = read_prompts(model, episodes, budget)
+        # An episode that was carried over an update is read anew, by the new weights.
+        new = [episode for episode in episodes if episode not in self.memories]
+        known = [episode for episode in episodes if episode in self.memories]
+        episodes, states = new + known, read_prompts(model, new, budget)
+        if memories := [self.memories.pop(episode) for episode in known]:
+            states += read_observations(model, known, memories, budget)
         rows = Rows(model, [memory for memory, _ in states], self.args.max_new_tokens)
         hidden = torch.stack([last for _, last in states])
         del states

@@ -1,30 +1,22 @@
 """From `--env`, `--data` and `--reward` to the problems that a language script plays."""
 
-import difflib
 import functools
 import hashlib
-import importlib
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shared.errors import UserError, import_user_module, require
+from shared.errors import require
+from shared.flags import flag
 from shared.language.answers import matches_answer
 from shared.language.chat import Chat
+from shared.language.classes import class_options, find, find_class, limits_of
 from shared.language.data_task import DataTask, load_problems
+from shared.language.instance import Task
 
-DEFAULTS = {"max_new_tokens": 256, "max_turns": 8}  # where neither a flag nor the task says
 EVAL_PROBLEMS = 128
-
-
-@dataclass(eq=False)
-class Task:
-    name: str
-    make: Callable[[], Any]
 
 
 @dataclass
@@ -40,89 +32,48 @@ class Problems:
         return self.tasks[index % len(self.tasks)], self.first_seed + index // len(self.tasks)
 
 
-def find(name: str, flag: str) -> Any:
-    """What `module:name` names."""
-    module, colon, attribute = name.partition(":")
-    require(colon, f"{flag} takes module:name, such as my_task:reward, not {name!r}.")
-    found = getattr(import_user_module(module), attribute, None)
-    require(callable(found), f"{flag} {name}: {module} has no function or class {attribute!r}.")
-    return found
-
-
-def find_class(name: str) -> Any:
-    if ":" in name:
-        return find(name, "--env")
-    try:
-        built_in = importlib.import_module("envs").LANGUAGE_TASKS
-    except (ImportError, AttributeError):
-        raise UserError(
-            f"--env {name}: the built-in tasks are in plainrl's envs/, which cannot be imported "
-            "here.\nUse --env module:Class or --data FILE."
-        ) from None
-    nearest = difflib.get_close_matches(name.lower(), built_in, n=1, cutoff=0)[0]
-    require(nearest == name.lower(), f"No task {name!r}. Did you mean {nearest}, or module:Class?")
-    module, _, attribute = built_in[nearest].partition(":")
-    return getattr(importlib.import_module(module), attribute)
-
-
-def class_tasks(args: Any, split: str, data: str | None) -> list[Task]:
-    """Each class gets the options that it accepts. One that no class accepts is an error."""
-    given = {**args.env_kwargs, **({"data": data} if data else {})}
-    tasks, unused = [], set(given)
-    for name in args.env:
-        env_class = find_class(name)
-        signature = inspect.signature(env_class)
-        kwargs = {k: v for k, v in {"split": split, **given}.items() if k in signature.parameters}
-        if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-            kwargs |= given
-        try:
-            signature.bind(**kwargs)
-        except TypeError as error:
-            raise UserError(f"Cannot create {name}: {error}. Check --env-kwargs.") from error
-        if not inspect.isroutine(env_class):
-            try:
-                inspect.signature(env_class.reset).bind(None, seed=0)
-                inspect.signature(env_class.step).bind(None, "reply")
-            except (AttributeError, TypeError) as error:
-                raise UserError(f"{name} needs reset(*, seed) and step(reply): {error}.") from error
-        unused -= kwargs.keys()
-        tasks.append(Task(name, functools.partial(env_class, **kwargs)))
-    require(not unused, f"{', '.join(args.env)} has no option {', '.join(sorted(unused))}.")
-    return tasks
-
-
-def settle_arguments(args: Any) -> None:
-    """Fill in what depends on the task, and make paths good from any folder, for config.json."""
+def check_arguments(args: Any) -> None:
+    """Also makes paths good from any folder, for config.json and for the workers."""
     if not args.env and not args.data:
         args.env = ["compare"]
     require(not (args.reward and args.env), "--reward goes with --data, and without --env.")
-    require(args.env or not args.env_kwargs, "--env-kwargs goes with --env.")
-    classes = [find_class(name) for name in args.env] or [DataTask]
-    for name, default in DEFAULTS.items():
-        if getattr(args, name) is None:
-            limits = [getattr(task, name, default) for task in classes]
-            require(all(isinstance(x, int) for x in limits), f"A task's {name} must be a number.")
-            setattr(args, name, max(limits))
+    for name in ("env_kwargs", "env_workers", "env_servers"):
+        require(args.env or not getattr(args, name), f"{flag(name)} goes with --env.")
     for name in ("data", "eval_data", "model"):
         if (path := getattr(args, name)) and Path(path).exists():
             setattr(args, name, str(Path(path).absolute()))
 
 
-def find_problems(args: Any, chat: Chat, split: str) -> Problems | None:
+def fill_in_limits(args: Any, catalogue: dict[str, Any]) -> None:
+    """Mixed environments share the larger limits."""
+    limits = [catalogue["limits"][name] for name in args.env] or [limits_of(DataTask)]
+    for name in limits[0]:
+        if getattr(args, name) is None:
+            setattr(args, name, max(own[name] for own in limits))
+
+
+def class_tasks(args: Any, split: str) -> list[Task]:
+    if args.env_servers:  # the classes need not even be importable here
+        return [Task(name, split) for name in args.env]
+    tasks = {}
+    for name, kwargs in class_options(args, split).items():
+        env_class = find_class(name)
+        heavy = args.env_workers or getattr(env_class, "heavy", False)
+        tasks[name] = Task(name, split, None if heavy else functools.partial(env_class, **kwargs))
+    return [tasks[name] for name in args.env]
+
+
+def find_problems(args: Any, chat: Chat, split: str, catalogue: dict[str, Any]) -> Problems | None:
     """`split` is "train" or "validation". Returns None where nothing is held out."""
     # Validation counts its seeds from 0, and training from far above.
     first = 2**30 + int(np.random.default_rng(args.seed).integers(2**29)) if split == "train" else 0
     if args.env:
-        data = args.data if split == "train" else args.eval_data or args.data
-        splits = all("split" in inspect.signature(find_class(x)).parameters for x in args.env)
-        if split != "train" and args.data and not args.eval_data and not splits:
+        if split != "train" and not catalogue["held_out"]:
             return None
-        content = Path(data).read_bytes() if data and Path(data).is_file() else b""
-        identity = hashlib.sha256(content).hexdigest() if content else Path(data or "").name
-        return Problems(class_tasks(args, split, data), first, identity=identity)
+        return Problems(class_tasks(args, split), first, identity=catalogue["data"])
     if not (file := args.data if split == "train" else args.eval_data):
         return None
     reward = find(args.reward, "--reward") if args.reward else matches_answer
     rows = load_problems(file, chat, args.prefill or "", needs_answer=not args.reward)
-    task = Task("data", functools.partial(DataTask, file, rows, reward, first))
+    task = Task("data", split, functools.partial(DataTask, file, rows, reward, first))
     return Problems([task], first, len(rows), hashlib.sha256(ascii(rows).encode()).hexdigest())

@@ -1,0 +1,88 @@
+"""One instance of a text environment, held to its contract. It runs in a trainer or a worker."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shared.errors import UserError, describe, require
+from shared.language.messages import Message, check_reward, tidy
+
+
+@dataclass(eq=False)
+class Task:
+    name: str
+    split: str
+    make: Callable[[], Any] | None = None  # None where a server's worker makes the environment
+
+
+class Outcome(NamedTuple):
+    messages: list[Message]
+    prefill: str  # the task's own start for the next reply
+    reward: float = 0.0
+    ending: str = ""
+    success: bool | None = None
+
+
+class EnvFailure(Exception):
+    """The infrastructure failed, which is not the model's doing and must not be its reward."""
+
+
+def own_words(error: BaseException) -> str:
+    """What went wrong, with the last line saying it in brief."""
+    if isinstance(error, EnvFailure | UserError):
+        return str(error)
+    frames = "".join(traceback.format_tb(error.__traceback__, limit=-4))
+    return (frames + describe(error))[:4000]
+
+
+class Instance:
+    def __init__(self) -> None:
+        self.name = ""
+        self.env: Any = None
+
+    def open(self, task: Task) -> None:
+        assert task.make
+        self.close()
+        self.name, self.env = task.name, task.make()
+
+    def check_health(self) -> None:
+        if not getattr(self.env, "healthy", lambda: True)():
+            raise EnvFailure("its healthy() says no")
+
+    def observed(self, messages: Any) -> tuple[list[Message], str]:
+        try:
+            return tidy(messages), getattr(self.env, "prefill", None) or ""
+        except UserError as error:
+            raise UserError(f"{self.name}: {error}") from error
+
+    def reset(self, seed: int) -> Outcome:
+        result = self.env.reset(seed=seed)
+        require(
+            isinstance(result, tuple) and len(result) == 2 and result[0],
+            f"{self.name}: reset must return (messages, info), with at least one message.",
+        )
+        return Outcome(*self.observed(result[0]))
+
+    def step(self, reply: str) -> Outcome:
+        result = self.env.step(reply)
+        require(
+            isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], dict),
+            f"{self.name}: step must return (messages, reward, terminated, truncated, info).",
+        )
+        messages, reward, terminated, truncated, info = result
+        ending = "terminated" if terminated else "truncated" if truncated else ""
+        success = None if info.get("success") is None else bool(info["success"])
+        reward = check_reward(reward, self.name)
+        return Outcome(*self.observed(messages or []), reward, ending, success)
+
+    def interrupt(self) -> None:
+        """A thread cannot be killed: a call that hangs in this process is left behind."""
+
+    def close(self) -> None:
+        env, self.env = self.env, None
+        try:
+            getattr(env, "close", lambda: None)()
+        except Exception as error:  # the other environments must still be closed
+            print(f"warning: closing {self.name} raised {describe(error)}", file=sys.stderr)
