@@ -24,7 +24,7 @@ SETTINGS = {  # chosen on the training curves of seed 100
     "code": "--env-kwargs guided=true --max-turns 2 --max-new-tokens 14 "
     "--prompts 8 --group-size 4 --lr 2e-5 --iterations 12",
     "search": "--model warm --env-kwargs guided=true --max-turns 2 --max-new-tokens 8 "
-    "--prompts 4 --group-size 6 --lr 2e-5 --iterations 10",
+    "--prompts 6 --group-size 4 --lr 2e-5 --iterations 20",
 }
 
 
