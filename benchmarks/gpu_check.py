@@ -20,10 +20,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers as hf
 import tyro
 from common import print_table, read_metrics
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tiny_model import save_tiny_model
 
 from algos import clone, dppo, fpo, grpo_llm, ppo_mujoco, reinforce_pp_llm
 from shared.errors import UserError
@@ -93,19 +92,6 @@ def train_and_resume(script: Any, args: Any, length: str, tolerance: float) -> s
     assert len(rows) == 2 * len(first) and error < tolerance, f"ratio error {error:.1e}"
     here, cpu = (median(r["charts/SPS"] for r in part) for part in (first, rows[len(first) :]))
     return f"{here:,.0f}/s, then {cpu:,.0f}/s on the CPU; ratio error {error:.0e}"
-
-
-def save_tiny_model(folder: str) -> None:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>")
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": len(tokenizer)}
-    hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model("qwen2", **sizes)).save_pretrained(
-        folder
-    )
-    tokenizer.save_pretrained(folder)
 
 
 def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[], str]]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -19,6 +20,33 @@ def start(script, *flags, **options):
     command = [sys.executable, str(ROOT / "algos" / f"{script}.py"), *map(str, flags)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, **{"env": ENVIRON, **pipes, **options})
+
+
+def start_module(module, *flags, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-m", module, *map(str, flags)]
+    return subprocess.Popen(command, **{"env": ENVIRON, **pipes, **options})
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
+def without(*packages):
+    """Environment variables under which these packages cannot be imported."""
+    folder = Path("without", *packages[:1]).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    for package in packages:
+        (folder / f"{package}.py").write_text(f"raise ImportError('no {package} here')")
+    return {**ENVIRON, "PYTHONPATH": os.pathsep.join([str(folder), ENVIRON["PYTHONPATH"]])}
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def finish(process):

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from faults import control_differences
 from grpo_speed import gradient_gap
 from helpers import ENVIRON, ROOT
 
@@ -17,6 +19,26 @@ def test_grpo_gradient_equals_trls(tiny):
     task = {"data": "a.csv", "reward": "toy_tasks:length_reward", "max_new_tokens": 8}
     result = gradient_gap(grpo.Args(tiny("mistral"), prompts=3, group_size=4, **task))
     assert result["gradient_norm"] > 0.1 and result["relative_gap"] < 1e-4
+
+
+def test_injected_faults_are_counted_and_leave_no_trace():
+    command = [sys.executable, ROOT / "benchmarks/faults.py", "--faults=24", "--timeout=4"]
+    done = subprocess.run(command, env=ENVIRON, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| control | 12 |" in done.stdout and "| language | 12 |" in done.stdout
+
+
+@pytest.mark.parametrize("column", [None, "reward", "action", "next_obs", "truncated", "raw_obs"])
+def test_the_fault_benchmarks_comparison_notices_each_kind_of_difference(column):
+    step = {"action": [0.5], "reward": 1.0, "terminated": False, "truncated": False}
+    emitted = [{"obs": [t], "next_obs": [t + 1], **step} for t in (0, 1, 2, 7, 8, 9)]
+    rows = {"raw_obs": [[0], [7]], "next_obs": [[3], [10]], "action": [[[0.5]] * 3] * 2}
+    rows |= {"reward": [3, 3], "executed": [[True] * 3] * 2, "first": [True, True]}
+    rows |= {"terminated": [False, False], "truncated": [True, False]}
+    batch = {name: torch.tensor(values)[:, None] for name, values in rows.items()}
+    if column:
+        batch[column][0] = 0 if column == "truncated" else batch[column][0] + 1
+    assert bool(control_differences(emitted, [batch])) == bool(column)
 
 
 def test_the_gpu_check_covers_every_script_and_passes_on_the_cpu():

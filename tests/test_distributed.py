@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import transformers as hf
@@ -60,3 +62,14 @@ def test_a_sharded_run_resumes_on_two_ranks_and_on_one(tiny):
     saved = hf.AutoModelForCausalLM.from_pretrained("whole/model")
     trained = checkpoint("whole")["state"]["policy"]["weights"]
     assert_close(dict(saved.named_parameters()), trained)
+
+
+def test_each_rank_has_its_own_workers_and_their_faults_are_added_up(tiny):
+    flags = ["--model", tiny("qwen2"), "--env", "failing_tasks:Browser", "failing_tasks:Booking"]
+    flags += ["--env-workers", 1, "--env-retries", 0, "--max-lag", 1, "--iterations", 2]
+    flags += ["--prompts", 8, "--eval-every", 0, "--device", "cpu", "--run-dir", "run"]
+    out = torchrun("algos/reinforce_pp_llm.py", *flags)
+    for row in rows("run"):  # rank 1 draws every Booking problem
+        assert row["generate/env_init_failures"] == 2 and row["charts/episodes"] == 6
+    assert out.count("Env init failures: 2/8") == 2
+    assert not any(map(psutil.pid_exists, map(int, Path("pids").read_text().split())))

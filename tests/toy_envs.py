@@ -70,6 +70,44 @@ class Spaces(Counter):
             self.action_space = spaces.MultiBinary(3)
 
 
+class Probe(gym.Env):
+    """PlugRL's probe. Each copy made after `made` is cleared takes the next index."""
+
+    made = []  # noqa: RUF012
+    action_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    observation_space = spaces.Dict(t=spaces.Box(0, 9, (1,), np.float64), a=action_space)
+
+    def __init__(self):
+        self.length = 3 + 2 * (len(self.made) % 3)
+        self.made.append(self)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return {"t": np.zeros(1), "a": np.zeros(2)}, {}
+
+    def step(self, action):
+        self.t += 1
+        return {"t": np.full(1, self.t), "a": action}, 1.0, self.t == self.length, False, {}
+
+
+class Gallery(Counter):
+    """Counter with a picture as bright as its count, and optionally words."""
+
+    def __init__(self, words=False):
+        super().__init__()
+        parts = {"x": Counter.observation_space, "eye": spaces.Box(0, 255, (2, 4, 3), np.uint8)}
+        self.observation_space = spaces.Dict(parts | ({"task": spaces.Text(9)} if words else {}))
+
+    def show(self, obs, *rest):
+        return {"x": obs, "eye": np.full((2, 4, 3), self.t, np.uint8), "task": "é" * self.t}, *rest
+
+    def reset(self, **options):
+        return self.show(*super().reset(**options))
+
+    def step(self, action):
+        return self.show(*super().step(action))
+
+
 class FarHopper(HopperEnv):
     """Starts where a good policy is after a few seconds."""
 
@@ -78,6 +116,6 @@ class FarHopper(HopperEnv):
         return super().reset_model()
 
 
-for env in (Counter, Aim, Spaces, FarHopper):
+for env in (Counter, Aim, Spaces, Probe, Gallery, FarHopper):
     if f"{env.__name__}-v0" not in gym.registry:
         gym.register(f"{env.__name__}-v0", env)
