@@ -37,6 +37,14 @@ def test_every_command_parses():
         tyro.cli(importlib.import_module(f"algos.{script}").Args, args=shlex.split(flags))
 
 
+def test_every_client_and_server_command_parses():
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    commands = re.findall(r"python -m (envs\.(?:client|serve)) ([^`\n;&]*)", text)
+    assert len(commands) > 3
+    for module, flags in commands:
+        tyro.cli(importlib.import_module(module).Args, args=shlex.split(flags))
+
+
 @pytest.mark.parametrize(
     "task", ["--env my_task:Guess --env-kwargs high=5", "--data a.jsonl --reward my_task:brief"]
 )
