@@ -71,6 +71,8 @@ def test_code():
         ('[[{"from": "human", "value": "Q?"}, {"ground_truth": {"value": "\\\\frac12"}}]]', "0.5"),
         ('{"prompt": [{"from": "user", "value": "Q?"}], "final_answer": "p - q"}', "-q + p"),
         ("\ufeffQuestion;Answer\r\n\r\nQ?;0\r\n", "0"),
+        ("question;answer\nQ?;1\u00a0200,5", "1200.5"),
+        ('{"question": "Q?", "answer": 0.00001}', "10^{-5}"),
     ],
 )
 def test_code_reads_the_data_sets(content, reply):
@@ -130,6 +132,7 @@ def test_search_and_retrieve(agent):
 
 
 def test_f1():
+    assert search.f1("O'Neil", "O\u2019Neil") == 1
     assert search.f1("go go go", "go go home") == pytest.approx(2 / 3)
     assert [search.f1(x, "yes") for x in ("Yes.", "yes it is", "")] == [1, 0, 0]
 

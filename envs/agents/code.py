@@ -11,6 +11,7 @@ from envs.agents.data import cell, once, pick, question_of, take_split
 from envs.agents.sandbox import run_python, sandbox_works
 from envs.agents.tools import Reset, Step, finish, observe, prompt
 from shared.errors import import_extra, require
+from shared.language.answers import as_number, ordinary
 from shared.language.tables import Row, read_rows
 
 SYSTEM = (
@@ -42,6 +43,13 @@ def problem_of(row: Row) -> tuple[str, str]:
         answer = cell(Row(answer, row.where), "value")
     _, marked, final = str(answer).rpartition("####")
     return question_of(row), (final.replace(",", "") if marked else final).strip()
+
+
+def spellings(answer: str) -> list[str]:
+    """As LaTeX, and as the number that a spreadsheet means by 1e-05, 1 200 or 2,5."""
+    digits = re.sub(r"(?<=\d) (?=\d{3}\b)", "", ordinary(answer))
+    numbers = [as_number(digits), as_number(digits.replace(",", ".", 1))]
+    return [answer.strip("$"), *[str(x) for x in numbers if x is not None][:1]]
 
 
 @once
@@ -87,6 +95,8 @@ class Code:
             self.ran_code = True
             output = run_python(block[1], self.seconds, self.sandboxed)
             return observe(output or "The code printed nothing.")
-        expected = self.math.parse(f"\\boxed{{{self.answer.strip('$')}}}")
+        expected = [
+            x for way in spellings(self.answer) for x in self.math.parse(f"\\boxed{{{way}}}")
+        ]
         right = self.math.verify(expected, self.math.parse(reply))
         return finish((1.0 if right else 0.1) if self.ran_code else 0.0, success=right)

@@ -16,6 +16,7 @@ from shared.errors import require
 from shared.language.tables import Row, read_rows
 
 HITS = 3
+CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 CITIES = "Oslo Lima Cairo Rome Tokyo Delhi Paris Seoul Berlin Dublin Sydney Madrid".split()  # noqa: SIM905
 JOBS = "baker pilot nurse judge farmer painter singer dentist tailor chemist".split()  # noqa: SIM905
 
@@ -44,7 +45,7 @@ def generated_rows() -> list[Row]:
 
 
 def words_of(text: str) -> list[str]:
-    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    bare = text.lower().translate(str.maketrans("", "", string.punctuation + CURLY_QUOTES))
     return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
 
