@@ -133,6 +133,7 @@ class Robomimic(gym.Env):
             end_on_success in (True, False),
             f"end_on_success must be true or false, not {end_on_success!r}.",
         )
+        require(isinstance(cameras, Sequence), f"cameras must be names, not {cameras!r}.")
         self.end_on_success, self.image_size = end_on_success, image_size
         self.cameras = cameras.split(",") if isinstance(cameras, str) else list(cameras)
 

@@ -7,7 +7,6 @@ A script is a generator of actions. It reads `obs`, which is updated in place be
 
 import json
 import math
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 import tyro
 
 from envs.robomimic import Lift, Observation, Robomimic, Square
-from shared.errors import UserError, describe, require
+from shared.errors import UserError, describe, reported, require
 
 Script = Callable[[Observation], Iterator[np.ndarray]]
 
@@ -157,7 +156,5 @@ def main(env: str, out: Path, episodes: int = 10, noise: float = 0.1, seed: int 
 
 
 if __name__ == "__main__":
-    try:
+    with reported():
         tyro.cli(main)
-    except UserError as error:
-        sys.exit(f"error: {error}")
