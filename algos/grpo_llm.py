@@ -230,7 +230,8 @@ def rollout(policy: Policy, envs: TextEnvs, args: Args) -> tuple[list[Episode], 
     for _ in range(args.resample_rounds):  # a flat group teaches nothing, so try other problems
         useful = [group for group in groups if not is_flat(group)]
         if len(useful) < args.prompts:
-            groups = useful + envs.sample(policy, args.prompts - len(useful), args.group_size)
+            others = envs.sample(policy, args.prompts - len(useful), args.group_size)
+            groups = useful + others or groups  # a failing environment may give none
     return [episode for group in groups for episode in group], flat_share
 
 

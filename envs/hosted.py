@@ -115,7 +115,8 @@ class Hosted:
 
         self.lengths += steps
         episode = {"r": self.returns, "l": self.lengths, "s": success > 0, "mask": ended}
-        info = {"episode": episode, "steps": steps, "has_success": ~np.isnan(success)}
+        extra = {"plainrl_steps": steps, "plainrl_has_success": ~np.isnan(success)}
+        info = {"episode": episode, **extra}
         self.returns, self.lengths = self.returns * ~ended, self.lengths * ~ended
         self.chunks = (self.chunks + 1) * ~ended
         flags = {"terminated": terminated, "truncated": truncated}

@@ -36,7 +36,7 @@ def main(pipe: Connection) -> None:
             try:
                 reply = pack(answer(instance, request))
             except Exception as error:
-                mistake = isinstance(error, UserError) and request["call"] != "step"
+                mistake = isinstance(error, UserError | ImportError) and request["call"] != "step"
                 reply = pack({"error": own_words(error), "mistake": mistake})
             pipe.send_bytes(reply)
 

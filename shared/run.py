@@ -29,15 +29,19 @@ from shared.hardware import RandomState
 from shared.logs import Logs, Progress
 
 
+def check_unused(folder: Path) -> None:
+    require(
+        {path.name for path in folder.glob("*")} <= {".lock", "config.json.tmp"},
+        f"{folder} is not empty. Add --resume to continue it, or choose another --run-dir.",
+    )
+
+
 def new_folder(args: Any) -> Path:
     """The folder for a new run. It holds nothing that could be overwritten."""
     if args.run_dir:
         folder = Path(args.run_dir)
         folder.mkdir(parents=True, exist_ok=True)
-        require(
-            {path.name for path in folder.iterdir()} <= {".lock", "config.json.tmp"},
-            f"{folder} is not empty. Add --resume to continue it, or choose another --run-dir.",
-        )
+        check_unused(folder)
         return folder
     name = f"{Path(sys.argv[0]).stem} {args.env or ''} seed{args.seed} "
     name = re.sub(r"[^\w-]+", "_", name + time.strftime("%Y%m%d-%H%M%S"))[-150:]
@@ -64,6 +68,8 @@ class Run:
         self.save_every = max(1, iterations // 10)
         self.stop_signal = 0
         self.warned_at = -math.inf
+        if hasattr(parts.get("envs"), "asked_to_stop"):  # remote ones may be waiting for a client
+            parts["envs"].asked_to_stop = self.asked_to_stop
 
     def __enter__(self) -> Self:
         if self.args.wandb_project:

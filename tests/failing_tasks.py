@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 from toy_tasks import Chatter
 
 from shared.errors import UserError
@@ -59,14 +60,25 @@ class Outage(Plain):
 
     resets = None
 
-    def __init__(self, begin, end):
+    def __init__(self, begin, end, reward=None):
         super().__init__()
+        self.reward = reward
         self.down = range(begin, end)
 
     def reset(self, *, seed):
         if next(self.resets) in self.down:
             raise OSError("no display \x1b[2J")
         return super().reset(seed=seed)
+
+
+class Sliver(Plain):
+    """On even seeds, shows a picture that Qwen's processor refuses."""
+
+    def reset(self, *, seed):
+        messages, info = super().reset(seed=seed)
+        sliver = {"type": "image", "image": np.zeros((1, 300, 3), np.uint8)}
+        messages[0]["content"] += [sliver] * (seed % 2 == 0)
+        return messages, info
 
 
 class Gated(Plain):
@@ -118,3 +130,7 @@ class Browser(Plain):
 
     def close(self):
         Path(f"closed-{os.getpid()}").touch()
+
+
+class OtherBrowser(Browser):
+    pass

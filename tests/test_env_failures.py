@@ -12,7 +12,7 @@ from helpers import checkpoint, load_language, rows, run_main, until
 from algos import grpo_llm as grpo
 from algos import reinforce_pp_llm as reinforce
 from shared.errors import UserError
-from shared.language import scheduler
+from shared.language import rollouts, sampler, scheduler
 from shared.language.episodes import Episode
 from shared.logs import Progress
 
@@ -22,6 +22,7 @@ both = pytest.mark.parametrize("script", [grpo, reinforce])
 @pytest.fixture(autouse=True)
 def fresh_cues(monkeypatch):
     monkeypatch.setattr(scheduler, "BACK_OFF", 0.001)
+    monkeypatch.setattr(rollouts, "SKIP_PAUSE", 0.001)
     monkeypatch.setattr(Outage, "resets", itertools.count())
     monkeypatch.setattr(Gated, "gate", threading.Event())
     monkeypatch.setattr(Gated, "steps", [])
@@ -91,6 +92,24 @@ def test_repeated_lost_batches_save_and_stop_with_the_environments_error(tiny):
     assert checkpoint("run")["step"] == 1 and "\x1b" not in str(x.value)
     run_main(grpo, "--resume", "--run-dir", "run")
     assert [row["step"] for row in rows("run")] == [1, 2]
+
+
+def test_an_outage_while_resampling_leaves_the_flat_groups(tiny):
+    more = ["--env-kwargs", "begin=12", "end=9999", "reward=1", "--resample-rounds", 2]
+    (row,) = train(grpo, tiny, "Outage", more=[*more, "--iterations", 1])
+    assert (row["charts/episodes"], row["generate/lost_episodes"]) == (12, 24)
+
+
+def test_an_image_that_the_model_refuses_loses_its_episode_alone(tiny):
+    _, envs, policy = load_language(grpo, tiny("qwen2_5_vl"), env=["failing_tasks:Sliver"])
+    assert list(map(len, envs.sample(policy, 2, 2))) == [2]
+
+
+def test_episodes_that_break_the_sampler_are_saved(tiny, monkeypatch):
+    monkeypatch.setattr(sampler, "sample_tokens", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(grpo, tiny, "Plain")
+    assert [bool(row["tokens"]) for row in torch.load("run/failed_batch.pt")] == [True] * 12
 
 
 def test_lost_held_out_episodes_are_not_scored(tiny, capsys):

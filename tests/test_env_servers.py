@@ -96,6 +96,14 @@ def test_a_bad_worker_is_replaced_with_its_children(tiny, fault, count, words, c
     assert not all_alive() and Path(f"closed-{started()[1][0]}").exists()
 
 
+def test_mixed_tasks_keep_their_workers(tiny):
+    mixed = [BROWSER, "failing_tasks:OtherBrowser"]
+    _, envs, policy = load_language(grpo, tiny("qwen2"), env=mixed, env_workers=2)
+    with envs:
+        assert list(map(len, envs.sample(policy, 16, 2))) == [2] * 16
+    assert len(started()) <= 4
+
+
 def test_the_trainers_own_server_is_started_again(tiny):
     _, envs, policy = load_language(grpo, tiny("qwen2"), env=[BROWSER], env_workers=2)
     with envs:
@@ -154,6 +162,7 @@ def test_servers_elsewhere_need_no_torch_and_the_trainer_no_class(tiny, serve, m
     for more, message in [
         (["--env", "pick_tool"], "They have: secret:Counting, compare"),
         (["--env-kwargs", "high=3"], "was not started with high=3"),
+        (["--eval-data", "other"], "has other --eval-data"),
         (["--data", "other"], "has other --data"),
         (["--env-servers", first, "--env-timeout", 0.1], "No server answers"),
         (["--env-servers", "nowhere"], "not an address"),

@@ -2,11 +2,10 @@
 
 import shutil
 import signal
-import threading
 import time
-from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import plugrl_client
@@ -15,6 +14,7 @@ import pytest
 import torch
 import toy_envs
 from helpers import (
+    background,
     checkpoint,
     finish,
     free_port,
@@ -49,19 +49,6 @@ PROBE = ["--env-kwargs", "action_size=2", "state_keys=t,a", "action_low=-inf", "
 @pytest.fixture
 def port():
     return free_port()
-
-
-def background(function, *arguments, **options):
-    future = Future()
-
-    def run():
-        try:
-            future.set_result(function(*arguments, **options))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def our_client(port, env="toy_envs:Counter", **settings):
@@ -302,6 +289,27 @@ def test_clients_that_only_ever_fail_do_not_keep_the_trainer_waiting(port):
     background(plugrl_client.run, port, tamper=tamper)
     with pytest.raises(UserError, match="No working client"):
         collect(ppo, port, *PROBE, "--num-envs", 1, "--client-wait", 0.2)
+
+
+def test_a_client_that_fails_to_start_does_not_pass_its_seed_on(port):
+    making, seeds = background(make_envs, remote_args(ppo, port, "--num-envs", 1)), []
+    for _ in range(2):
+        with ExitStack() as stack:
+            link = client.Client(client.Args("", port=port), SimpleNamespace(count=0)).connect(
+                stack
+            )
+            seeds += plugrl_client.unpack(link.recv(30))["data"]["seeds"]
+    our_client(port)
+    making.result(30).close()
+    assert len(set(seeds)) == 2
+
+
+def test_sigterm_ends_the_wait_for_a_replacement(port):
+    broken = our_client(port, env_kwargs={"fault": "raise", "fault_at": 12}, num_envs=4)
+    background(lambda: broken.exception() and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(UserError, match="before the stop"):
+        run_main(ppo, *remote(port, *SIZES, "--run-dir", "run"))
+    assert checkpoint("run")["step"] == 32
 
 
 def test_a_killed_client_is_replaced_and_ctrl_c_sends_the_others_home(port):

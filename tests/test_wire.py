@@ -21,7 +21,10 @@ LIMITS = {"low": -np.ones(2), "high": np.ones(2)}
 INFER = {"message_type": "infer", **ROWS, "data": OBS}
 INFER["spaces"] = {"env": "A-v0", "keys": ["states/x"], "actions": LIMITS}
 ENDS = {"terminated": np.array([True, False]), "truncated": np.zeros(2, bool)}
-INFO = {"episode": {"l": np.array([6, 0]), "s": np.ones(2, bool)}, "steps": np.array([2, 4])}
+INFO = {
+    "episode": {"l": np.array([6, 0]), "s": np.ones(2, bool)},
+    "plainrl_steps": np.array([2, 4]),
+}
 DATA = {"obs": OBS, "rewards": np.ones(2, np.float32), **ENDS, "info": INFO}
 FEEDBACK = {"message_type": "feedback", **ROWS, "data": DATA}
 PARTS = [{"text": "a"}, {"image": np.ones((2, 2, 3), np.uint8)}]
@@ -97,8 +100,12 @@ def test_executed_steps_come_from_info_or_from_the_episodes_length():
         return plugrl.read_feedback(DATA | {"info": info}, np.array([3, 8]), 4)["steps"].tolist()
 
     assert steps(INFO) == [2, 4] and steps({"episode": INFO["episode"]}) == [3, 4]
-    assert steps({}) == [4, 4]
-    for info in ({"steps": np.array([2, 3])}, {"steps": np.array([0, 4])}, {"task": "pick"}):
+    assert steps({}) == steps({"steps": np.array([70, 80])}) == [4, 4]
+    for info in (
+        {"plainrl_steps": np.array([2, 3])},
+        {"plainrl_steps": np.array([0, 4])},
+        {"task": "pick"},
+    ):
         with pytest.raises(BadMessage):
             steps(info)
 

@@ -86,5 +86,6 @@ def catalogue(args: Any) -> dict[str, Any]:
         "limits": {name: limits_of(env_class) for name, env_class in classes.items()},
         "options": json.dumps(args.env_kwargs, sort_keys=True),
         "data": data_identity(args.data),
+        "eval_data": data_identity(args.eval_data),
         "held_out": bool(splits or args.eval_data or not args.data),
     }

@@ -4,6 +4,7 @@ import math
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -23,6 +24,7 @@ class Slot:
         self.server, self.args = server, args
         self.env = Served(server) if server else Instance()
         self.task: Task | None = None  # that it has open
+        self.meant_for: Task | None = None  # that it has open, or is opening
         self.episodes = 0  # that it has started
         self.phase, self.since, self.deadline = "", 0.0, math.inf  # of the call under way
         self.spent = 0.0  # seconds, in this episode's calls
@@ -70,7 +72,7 @@ class Slot:
             self.enter("reset")
             return self.timed(self.env.reset(seed))
 
-        self.spent = 0.0
+        self.spent, self.meant_for = 0.0, task
         self.enter("health check" if self.task is task else "start-up")
         return self.submit(call)
 
@@ -92,8 +94,12 @@ class Pool:
         self.slots: list[Slot] = []
         self.idle: list[Slot] = []
 
-    def take(self, task: Task, avoid: Server | None = None) -> Slot | None:
-        """A slot for an episode, or None while all are busy. `avoid` has just failed it."""
+    def take(self, task: Task, avoid: Server | None, wanted: set[Task]) -> Slot | None:
+        """A slot for an episode, or None while all are busy. `avoid` has just failed it.
+
+        Environments are slow to make, so an idle one is closed for this task only if its own is
+        no longer `wanted`, or if it has two workers more than this one.
+        """
         servers: list[Any] = [None] if task.make else self.choose_servers(task, avoid)
         idle = [slot for slot in self.idle if slot.server in servers]
         slot = next((slot for slot in idle if slot.task is task), None)
@@ -102,7 +108,9 @@ class Pool:
             if room[server := max(servers, key=room.__getitem__)] > 0:
                 self.slots.append(Slot(server, self.args))
                 return self.slots[-1]
-            slot = next(iter(idle), None)  # it will close what it has open
+            held = Counter(slot.meant_for for slot in self.slots)
+            spare = (x for x in idle if x.task not in wanted or held[x.task] > held[task] + 1)
+            slot = next(spare, None) or (None if held[task] else next(iter(idle), None))
         if slot:
             self.idle.remove(slot)
         return slot
@@ -130,11 +138,11 @@ class Pool:
             server.rests_until = time.monotonic() + 2**server.failures
 
     def close(self) -> None:
-        idle, deadline = self.idle, time.monotonic() + 10
-        for slot in self.slots:
-            slot.retire(busy=slot not in idle)
+        slots, deadline = self.slots, time.monotonic() + 10
+        for slot in slots:
+            slot.retire(busy=slot not in self.idle)
         self.slots, self.idle = [], []
-        for slot in idle:
+        for slot in slots:
             if slot.thread:
                 slot.thread.join(max(deadline - time.monotonic(), 0))
         for server in self.servers:

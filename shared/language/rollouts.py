@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ from shared.language.servers import OwnServer, Server, greet_servers
 from shared.language.turns import Group, Loss
 
 MAX_SKIPS = 5  # batches in a row with every episode lost, before the run stops
+SKIP_PAUSE = 2.0  # seconds; with 6, 14 and 30 after it, time enough to restart a server
 WORKERS_PER_CORE = 4  # they mostly wait for the sampler
 
 
@@ -61,15 +63,14 @@ class TextEnvs:
         Lost episodes are left out, and so is a group that has no others.
         """
         model = policy.for_sampling()
-        for _ in range(MAX_SKIPS):
+        for skips in range(MAX_SKIPS):
+            time.sleep(SKIP_PAUSE * (2**skips - 1))
             entropy = [self.args.seed, self.position, ranks.rank()]  # a resumed run draws the same
             seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
             generator = torch.Generator(policy.device).manual_seed(seed)
             mine = self.play(Sampler(model, self.chat, self.args, generator), prompts, group_size)
-            for loss in (loss for group in mine for loss in group.losses):
-                self.faults.add("lost_episodes", loss.env)
-                if not loss.started:
-                    self.faults.add("env_init_failures", loss.env)
+            for group in mine:
+                self.count_losses(group)
             groups, losses = self.share(mine, prompts * group_size)
             self.finished += [episode for group in groups for episode in group]
             if self.finished:  # a later draw of the same iteration may come back empty
@@ -77,6 +78,12 @@ class TextEnvs:
             self.skipped += 1
             warn("Every episode of a batch was lost, so it is skipped.")
         raise EnvironmentsGone(f"{MAX_SKIPS} batches in a row were lost. {last_error(losses)}")
+
+    def count_losses(self, group: Group) -> None:
+        for loss in group.losses:
+            self.faults.add("lost_episodes", loss.env)
+            if not loss.started:
+                self.faults.add("env_init_failures", loss.env)
 
     def play(self, sampler: Sampler, prompts: int, group_size: int) -> list[Group]:
         """This rank's share. With --max-lag, a group that ends makes room for another."""
@@ -140,7 +147,9 @@ class TextEnvs:
             if group.age > self.args.max_lag:
                 self.scheduler.withdraw(group)
                 self.groups.remove(group)
-                self.faults.counts["stale_episodes", group.task.name] += group.size
+                self.count_losses(group)
+                stale = group.size - len(group.losses)
+                self.faults.counts["stale_episodes", group.task.name] += stale
         skipped, self.skipped = self.skipped, 0
         return self.faults.scalars() | {"generate/skipped_batches": skipped}
 

@@ -74,11 +74,14 @@ class LanguageRun(Run):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         broke = isinstance(error, Exception) and not isinstance(error, EnvironmentsGone)
-        if error and broke and self.leader and self.envs.finished:
+        under_way = [
+            e for group in self.envs.groups for e in self.envs.scheduler.episodes_of(group)
+        ]
+        if error and broke and self.leader and (episodes := self.envs.finished or under_way):
             path = self.folder / "failed_batch.pt"
             with suppress(UserError):  # a full disk must not hide the error itself
                 with atomic_write(path) as file:
-                    torch.save([vars(episode) for episode in self.envs.finished], file)
+                    torch.save([vars(episode) for episode in episodes], file)
                 error.add_note(f"The episodes of this batch are saved in {path}")
         super().__exit__(kind, error, trace)
 
@@ -122,6 +125,7 @@ class LanguageRun(Run):
         row |= self.envs.end_iteration()
         if self.leader:
             super().log(step, row | dict(scalars))
+        self.step = step
         self.initial, self.envs.finished = {}, []
 
     def asked_to_stop(self) -> int:
@@ -130,7 +134,7 @@ class LanguageRun(Run):
     def save(self) -> None:
         if self.leader:
             super().save()
-        else:
+        elif self.iteration:
             for part in self.parts.values():  # rank 0 needs every rank's shards
                 part.state_dict()
 

@@ -5,7 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-from shared.errors import UserError, require
+from shared.errors import UserError, describe, require
 from shared.language.episodes import Episode
 from shared.language.faults import Faults
 from shared.language.instance import Outcome, Task, own_words
@@ -33,6 +33,10 @@ class Job:
     call: Future[Outcome] | None = None  # None while it is the sampler's turn
     prefill: str = ""
     wanted: bool = True
+
+
+def error_kind(slot: Slot) -> str:
+    return "env_step_errors" if slot.phase == "step" else "env_start_errors"
 
 
 class Scheduler:
@@ -82,9 +86,10 @@ class Scheduler:
 
     def launch(self) -> None:
         now, left = time.monotonic(), []
+        wanted = {job.group.task for job in self.waiting}
         for job in self.waiting:
             due = job.not_before <= now and len(self.playing) < self.args.sample_batch
-            if due and (slot := self.pool.take(job.group.task, job.avoid)):
+            if due and (slot := self.pool.take(job.group.task, job.avoid, wanted)):
                 job.episode = Episode(env=job.group.task.name, problem=job.group.number)
                 job.slot, job.call = slot, slot.reset(job.group.task, job.group.seed)
                 self.playing.append(job)
@@ -123,8 +128,7 @@ class Scheduler:
                 raise error
             if isinstance(error, Misconfigured) and job.failures == self.args.env_retries:
                 require(job.group.task in self.proven, str(error))
-            kind = "env_step_errors" if slot.phase == "step" else "env_start_errors"
-            self.fail(job, sampler, kind, own_words(error))
+            self.fail(job, sampler, error_kind(slot), own_words(error))
         elif not job.wanted:
             self.release(job)
         elif slot.spent > self.args.episode_timeout:
@@ -134,11 +138,16 @@ class Scheduler:
             if self.args.prefill is not None:
                 outcome = outcome._replace(prefill=self.args.prefill)
             job.prefill = outcome.prefill
-            if slot.phase == "reset":
-                self.proven.add(job.group.task)
-                add_prompt(sampler, job.group, episode, outcome)
-            else:
-                add_step(sampler, episode, outcome)
+            self.proven.add(job.group.task)
+            try:
+                if slot.phase == "reset":
+                    add_prompt(sampler, job.group, episode, outcome)
+                else:
+                    add_step(sampler, episode, outcome)
+            except ValueError as refusal:  # of an image by the model's processor, say
+                why = f"the model cannot read its observation ({describe(refusal)})"
+                self.fail(job, sampler, error_kind(slot), why)
+                return
             if episode.ending:
                 job.group.episodes[job.place] = episode
                 sampler.forget(episode)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Misconfigured(EnvFailure):
-    """The worker raised a UserError: a mistake to report, if the task has never yet worked."""
+    """A UserError or ImportError in a worker: a mistake, if the task has never yet worked."""
 
 
 def write_outcome(outcome: Outcome) -> dict[str, Any]:

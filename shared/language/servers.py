@@ -15,11 +15,13 @@ from typing import Any
 from websockets.exceptions import ConnectionClosed
 
 from shared.errors import UserError, printable, require
+from shared.flags import flag
 from shared.language.classes import LIMITS, data_identity
 from shared.remote.sockets import KEY_VARIABLE, address, dial, parse_address, shared_key
 from shared.remote.wire import BadMessage, expect, field, unpack
 
 GREETING = "plainrl text environments, version 1"
+SETTINGS = ("options", "data", "eval_data")
 LIFELINE_VARIABLE = "PLAINRL_LIFELINE"  # a socket: the server ends when its other end closes
 
 
@@ -27,6 +29,7 @@ class Server:
     def __init__(self, host: str, port: int, key: str) -> None:
         self.host, self.port, self.key, self.name = host, port, key, address(host, port)
         self.envs: list[str] = []  # that it serves
+        self.settings: list[str] = []  # as it first gave them
         self.workers = 0  # that this rank may use
         self.failures, self.rests_until = 0, 0.0  # after failing to open a worker
 
@@ -35,6 +38,8 @@ class Server:
         connection = dial(stack, self.host, self.port, self.key)
         hello = unpack(connection.recv(10))
         expect(hello.get("greeting") == GREETING, "it is not this version of envs.serve")
+        same = self.settings in ([], [hello.get(name) for name in SETTINGS])
+        expect(same, "it has been started again with other options or data")
         return connection, hello
 
     def close(self) -> None:
@@ -96,7 +101,8 @@ def read_hello(server: Server) -> dict[str, Any]:
         for name in field(hello, "limits", dict):
             own = field(hello["limits"], name, dict)
             hello["limits"][name] = {limit: field(own, limit, int) for limit in LIMITS}
-        field(hello, "workers", int), field(hello, "data", str), field(hello, "held_out", bool)
+        field(hello, "workers", int), field(hello, "held_out", bool)
+        server.settings = [field(hello, name, str) for name in SETTINGS]
         expect(isinstance(json.loads(field(hello, "options", str)), dict), "it has no options")
     except (BadMessage, ValueError) as error:
         raise UserError(f"--env-servers {server.name}: {error}.") from error
@@ -131,17 +137,22 @@ def greet_servers(args: Any, rank: int, world: int) -> tuple[list[Server], dict[
                 key in options and options[key] == value,
                 f"{server.name} was not started with {key}={value}. Give it the same --env-kwargs.",
             )
-        ours = data_identity(args.data) if args.data else catalogue.get("data", hello["data"])
-        require(hello["data"] == ours, f"{server.name} has other --data. Give it the same.")
+        for name in ("data", "eval_data"):
+            own = getattr(args, name)
+            catalogue.setdefault(name, data_identity(own) if own else hello[name])
+            same = hello[name] == catalogue[name]
+            require(same, f"{server.name} has other {flag(name)}. Give it the same.")
         theirs = {str(name).lower(): limits for name, limits in hello["limits"].items()}
         server.envs = [name for name in args.env if name.lower() in theirs]
         server.workers = len(range((rank - turn) % world, hello["workers"], world))
         turn += hello["workers"]
         catalogue["limits"] |= {name: theirs[name.lower()] for name in server.envs}
-        catalogue |= {"data": ours, "held_out": catalogue["held_out"] and hello["held_out"]}
+        catalogue["held_out"] &= hello["held_out"]
     for name in args.env:
         offered = printable(", ".join({str(x): 0 for h in hellos.values() for x in h["limits"]}))
         require(name in catalogue["limits"], f"No server has --env {name}. They have: {offered}.")
+        kinds = {hello["options"] for server, hello in hellos.items() if name in server.envs}
+        require(len(kinds) == 1, f"The servers of {name} differ in their --env-kwargs.")
         require(
             any(server.workers for server in hellos if name in server.envs),
             f"The servers of {name} have fewer workers than there are ranks. Raise --workers.",

@@ -182,7 +182,8 @@ class Lobby:
     def release(self, client: Client, farewell: tuple[int, str]) -> None:
         with self.changed:
             self.vacant = sorted(self.vacant + client.slots)
-            if client.seen:  # its replacement must not replay its episodes
+            # A replacement must not replay its episodes, nor fail on the seed that it failed on.
+            if client.seen or farewell in (plugrl.RESYNC, plugrl.FROZEN):
                 for slot in client.slots:
                     self.seeds[slot] = int(np.random.default_rng(self.seeds[slot]).integers(2**32))
             self.changed.notify_all()

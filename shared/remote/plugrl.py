@@ -123,8 +123,8 @@ def read_feedback(data: dict[str, Any], lengths: np.ndarray, replan: int) -> dic
     episode = episode if isinstance(episode, dict) else {}
 
     steps = np.full(rows, replan)
-    if "steps" in info:
-        steps = array(info, "steps", "iu", rows).astype(np.int64)
+    if "plainrl_steps" in info:
+        steps = array(info, "plainrl_steps", "iu", rows).astype(np.int64)
         fits = (steps == replan) | (ended & (steps >= 1) & (steps < replan))
         expect(fits.all(), f"a chunk of {replan} steps was not executed up to its end")
     elif isinstance(episode.get("l"), np.ndarray):  # an episode's length tells where it ended
@@ -134,7 +134,7 @@ def read_feedback(data: dict[str, Any], lengths: np.ndarray, replan: int) -> dic
     success = np.full(rows, np.nan)
     if isinstance(episode.get("s"), np.ndarray):
         success = array(episode, "s", "b" if episode["s"].dtype == bool else "fiu", rows) * 1.0
-        if "has_success" in info:
-            success[~array(info, "has_success", "b", rows)] = np.nan
+        if "plainrl_has_success" in info:
+            success[~array(info, "plainrl_has_success", "b", rows)] = np.nan
     flags = {"terminated": terminated, "truncated": truncated}
     return {"reward": reward, **flags, "steps": steps, "success": success}

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from shared.errors import EnvironmentsGone, UserError, require
 from shared.remote import plugrl
 from shared.remote.lobby import FAULTS, Client, Lobby, Unwanted, say, verdict
 from shared.remote.plugrl import Layout, Observation
-from shared.remote.wire import field
+from shared.remote.wire import expect, field
+from shared.run import check_unused
 from shared.spaces import ActionMap
 from shared.vector_env import VectorEnv, first_seeds
 
@@ -64,15 +66,21 @@ class RemoteEnv(VectorEnv):
     `seen` holds the images and text that go with `obs`, and `reached` those of `next_obs`.
     """
 
-    def __init__(self, args: Any, seed: int) -> None:
-        require(not args.video, "--video needs the environment here. Name it with --env.")
-        self.args, count = args, 1 if args.eval else args.num_envs
-        self.replan = 1 if args.eval else getattr(args, "replan", 1)
+    def __init__(self, args: Any, seed: int, pixels: bool = False) -> None:
+        """With `pixels`, `obs` holds the states alone, and --eval too sends whole chunks."""
+        require(
+            not vars(args).get("video"), "--video needs the environment here. Name it in --env."
+        )
+        self.args, self.pixels, count = args, pixels, 1 if args.eval else args.num_envs
+        self.replan = 1 if args.eval and not pixels else getattr(args, "replan", 1)
+        self.asked_to_stop: Callable[[], int] = int  # until a Run takes the signals over
         self.state_keys, self.actions = described_spaces(args.env_kwargs)
         metadata = {"protocol_version": 1, "server": "plainrl", "features": []}
         metadata |= {"action_horizon": self.replan, "replan": self.replan}
         if "low" in self.actions:
             metadata["action_dim"] = self.actions["low"].size
+        if args.run_dir and not (args.resume or args.eval):  # before any client comes in vain
+            check_unused(Path(args.run_dir))
         seeds = first_seeds(seed, resumed_step(args), count)
         lobby = Lobby(args, seeds, metadata, self.describe)
         try:
@@ -98,6 +106,9 @@ class RemoteEnv(VectorEnv):
         layout = plugrl.read_layout(infer, self.state_keys, self.actions)
         if not layout.actions:
             raise Unwanted("it sends no spaces. Pass --env-kwargs action_size=N to the trainer")
+        if self.pixels:
+            layout.keys = [key for key in layout.keys if key.startswith("states/")]
+            expect(layout.keys, "the observation has no states")
         return layout
 
     def reset(self) -> None:
@@ -192,19 +203,23 @@ class RemoteEnv(VectorEnv):
         """The clock runs until a step succeeds, so clients that only ever fail cannot hold it."""
         wait, count = self.args.client_wait, sum(len(client.slots) for client in gone)
         self.give_up_at = self.give_up_at or time.monotonic() + wait
-        left = self.give_up_at - time.monotonic()
-        if left <= 0 or not (arrivals := self.lobby.admit(count, left)):
-            self.steps = self.steps_logged  # this rollout will not be trained on
-            raise EnvironmentsGone(
-                f"No working client took over {count} environment(s) on "
-                f"{self.lobby.listener.address} within {wait:g} s (--client-wait)."
-            )
+        arrivals: list[Client] = []
+        while not arrivals:
+            left = self.give_up_at - time.monotonic()
+            if left <= 0 or self.asked_to_stop():
+                self.steps = self.steps_logged  # this rollout will not be trained on
+                when = f"within {wait:g} s (--client-wait)" if left <= 0 else "before the stop"
+                raise EnvironmentsGone(
+                    f"No working client took over {count} environment(s) on "
+                    f"{self.lobby.listener.address} {when}."
+                )
+            arrivals = self.lobby.admit(count, min(left, 0.2))
         self.clients = [client for client in self.clients if client not in gone] + arrivals
         self.seat(arrivals)
 
     def episode_stats(self) -> dict[str, float]:
         counts = {f"remote/{name}": self.counts.pop(name, 0) for name in COUNTS}
-        self.steps_logged = self.steps
+        self.steps_logged, self.give_up_at = self.steps, 0.0  # no clock runs through an update
         return super().episode_stats() | ({} if self.args.eval else counts)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
