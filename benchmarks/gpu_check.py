@@ -2,13 +2,15 @@
 
     python benchmarks/gpu_check.py
 
-It downloads nothing: the language model and the demonstrations are small random stand-ins.
+It downloads nothing: the models and the demonstrations are small random stand-ins.
 `--device cpu` rehearses the check itself. The exit status is 1 if anything fails.
 """
 
 import copy
+import socket
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -16,19 +18,23 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import tyro
 from common import print_table, read_metrics
+from pi05_clone import tiny_network, tiny_processor
 from tiny_model import save_tiny_model
 
-from algos import clone, dppo, fpo, grpo_llm, ppo_mujoco, reinforce_pp_llm
+from algos import clone, dppo, dppo_pi05, fpo, fpo_pi05, grpo_llm, ppo_mujoco, reinforce_pp_llm
+from envs import client
 from shared.errors import UserError
 from shared.hardware import choose_device, compiled
 from shared.language.policy import Policy
 from shared.language.rollouts import TextEnvs
+from shared.pi05.files import save_model
 
 CPU = torch.device("cpu")
 
@@ -94,6 +100,19 @@ def train_and_resume(script: Any, args: Any, length: str, tolerance: float) -> s
     return f"{here:,.0f}/s, then {cpu:,.0f}/s on the CPU; ratio error {error:.0e}"
 
 
+def with_clients(script: Any, args: Any) -> str:
+    """As train_and_resume, whose three runs each get a client."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        args = replace(args, port=spare.getsockname()[1])
+    dots = client.Args("Dots", num_envs=args.num_envs, port=args.port)
+
+    def main(args: Any) -> None:
+        threading.Thread(target=client.main, args=[dots], daemon=True).start()
+        script.main(args)
+
+    return train_and_resume(SimpleNamespace(main=main), args, "total_steps", 1e-3)
+
+
 def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[], str]]:
     found: dict[str, Callable[[], str]] = {}
     script: Any
@@ -125,6 +144,12 @@ def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[
             args = replace(args, precision=precision, activation_checkpointing=precision == "bf16")
             found[f"{name}: gradient"] = partial(language_gradient, device, script, args)
             found[f"{name}: run"] = partial(train_and_resume, script, args, "iterations", tolerance)
+    save_model(tiny_network(), tiny_processor(), Path(model, "pi05"))
+    for script, precision in ((fpo_pi05, "fp32"), (fpo_pi05, "bf16"), (dppo_pi05, "bf16")):
+        args = script.Args(f"{model}/pi05", device=str(device), precision=precision, replan=3)
+        args = replace(args, num_envs=4, num_steps=2, minibatch_size=8, total_steps=48, epochs=1)
+        name = f"{script.__name__.removeprefix('algos.')}, {precision}"
+        found[f"{name}: run"] = partial(with_clients, script, replace(args, eval_episodes=2))
     return found
 
 

@@ -7,9 +7,15 @@ __path__ = extend_path(__path__, __name__)
 
 CONTROL_TASKS = {
     "TwoGoals-v0": "envs.two_goals:TwoGoals",
+    "Dots-v0": "envs.dots:Dots",
     "Lift-v0": "envs.robomimic:Lift",
     "Can-v0": "envs.robomimic:Can",
     "Square-v0": "envs.robomimic:Square",
+    "libero_spatial-v0": "envs.libero:Spatial",
+    "libero_object-v0": "envs.libero:Object",
+    "libero_goal-v0": "envs.libero:Goal",
+    "libero_10-v0": "envs.libero:Ten",
+    "libero_90-v0": "envs.libero:Ninety",
 }
 LANGUAGE_TASKS = {
     "compare": "envs.compare:Compare",

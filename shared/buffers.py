@@ -67,9 +67,13 @@ def minibatches(batch: Batch, size: int) -> Iterator[Batch]:
     flat = {name: values.flatten(0, 1) for name, values in batch.items()}
     first = next(iter(flat.values()))
     order = torch.randperm(len(first), device=first.device)
-    pieces = [values.index_select(0, order).split(size) for values in flat.values()]
-    for piece in zip(*pieces, strict=True):
-        yield dict(zip(flat, piece, strict=True))
+    return pieces({name: values.index_select(0, order) for name, values in flat.items()}, size)
+
+
+def pieces(batch: Batch, size: int) -> Iterator[Batch]:
+    """[B, ...] tensors cut together into runs of at most `size` rows."""
+    for piece in zip(*(values.split(size) for values in batch.values()), strict=True):
+        yield dict(zip(batch, piece, strict=True))
 
 
 def count_iterations(args: Any, replan: int = 1) -> int:

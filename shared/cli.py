@@ -26,7 +26,8 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
     require(not (args.resume and args.eval), "Use --resume or --eval, not both.")
     for name in ("video", "save_demos"):
         require(args.eval or not vars(args).get(name), f"{flag(name)} needs --eval and --run-dir.")
-    if args.resume or args.eval:
+    untrained = not args.run_dir and getattr(args, "can_eval_untrained", False)
+    if args.resume or (args.eval and not untrained):
         config = read_config(args)
         saved = {name: config[name] for name in vars(args).keys() & config.keys() - PER_CALL}
         if not torch.cuda.is_available():  # the run may have come from a machine with a GPU

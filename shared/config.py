@@ -25,9 +25,9 @@ ADJUSTABLE |= {"device", "threads", "env_workers", "compile", "eval_episodes", "
 ADJUSTABLE |= {"iterations", "eval_data", "eval_every", "checkpoint_every", "precision"}
 ADJUSTABLE |= {"micro_batch_tokens", "sample_batch", "activation_checkpointing", "concurrent_envs"}
 ADJUSTABLE |= {"host", "port", "env_timeout", "client_wait"}
-ADJUSTABLE |= {"env_servers", "episode_timeout", "env_retries"}
+ADJUSTABLE |= {"env_servers", "episode_timeout", "env_retries", "micro_batch_size"}
 # These files may have moved. The checkpoint verifies their contents.
-ADJUSTABLE |= {"model", "data", "demos", "normalization"}
+ADJUSTABLE |= {"model", "data", "demos", "normalization", "tokenizer"}
 
 
 def as_json(args: Any) -> dict[str, Any]:

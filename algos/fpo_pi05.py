@@ -1,0 +1,328 @@
+"""FPO for pi0.5: fine-tune the action expert of a vision-language-action model.
+
+fpo.py with a pretrained flow policy in place of the small one. A frozen backbone reads pictures,
+state and instruction once; the expert and a small critic work from what it read. Plain FPO
+destroys such a policy, so the defaults are FPO++'s recipe for fine-tuning.
+
+Papers: FPO++, arxiv.org/abs/2602.02481, and pi0.5, arxiv.org/abs/2504.16054. See docs/pi05.md.
+
+Where we depart from fpo.py:
+- Each noise draw has its own ratio under the plain clip, at any time, with a Huber error.
+- Rewards are not scaled, advantages are normalised by minibatch, and a time limit is a failure.
+- The actor's and the critic's gradients are clipped apart, and a minibatch goes in pieces.
+
+    python algos/fpo_pi05.py --model lerobot/pi05_libero_finetuned
+    python -m envs.client --env libero_10 --env-kwargs task=8
+
+Time runs from t = 1, pure noise, to t = 0, the action.
+Shapes: T decisions, N environments, B samples in a piece, M noise draws for each, F features,
+H steps in a chunk, R of them executed, D values in a padded action, A of them real.
+"""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shared.buffers import Batch, RolloutBuffer, count_iterations, minibatches, pieces
+from shared.cli import launch
+from shared.flags import Count, Fraction, Kwargs, Port, Positive, Seconds, Whole
+from shared.hardware import setup
+from shared.pi05.model import Prefix
+from shared.pi05.robots import Pi05, Robots
+from shared.pi05.run import Pi05Run, evaluate
+
+
+@dataclass
+class Args:
+    model: str = "lerobot/pi05_libero_finetuned"
+    """A Hugging Face name or a folder, as transformers or lerobot saves a pi0.5."""
+    tokenizer: str | None = None
+    """The same for its tokenizer. Default: the model's own, or PaliGemma's."""
+    normalization: str | None = None
+    """A JSON file with the statistics of states and actions. Default: the model's own."""
+    cameras: list[str] = field(default_factory=list)
+    """The client's pictures to use, in the model's order. Default: all, sorted by name."""
+    env: str = "remote"
+    """The environments always run in clients: python -m envs.client."""
+    env_kwargs: Kwargs = field(default_factory=dict)
+    """The spaces of a client that sends none, such as action_size=7."""
+    seed: int = 1
+    """Seeds the critic, the sampling and the environments."""
+
+    total_steps: Count = 204_800
+    """Environment steps to train for, rounded down to whole rollouts."""
+    num_envs: Count = 8
+    """Environments stepped together."""
+    num_steps: Count = 512
+    """Decisions that each environment makes in a rollout."""
+    minibatch_size: Count = 512
+    """Samples in one optimiser step."""
+    epochs: Count = 10
+    """Passes over each rollout."""
+
+    lr: Positive = 1e-5
+    """AdamW's learning rate for the actor."""
+    critic_lr: Positive = 1e-4
+    """The same for the critic."""
+    anneal_lr: bool = False
+    """Lower both rates in a straight line to zero."""
+    gamma: Fraction = 0.995
+    """Discount per decision."""
+    gae_lambda: Fraction = 0.99
+    """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
+    time_limit_fails: bool = True
+    """Running out of time fails the task, so nothing is bootstrapped from there."""
+    clip: Positive = 0.01
+    """How far a ratio may move from 1 and still be rewarded."""
+    max_grad_norm: Positive = 25.0
+    """Longer gradients are scaled down to this length."""
+    hidden_size: Count = 256
+    """Width of the critic's second hidden layer. Its first is twice that."""
+    replan: Count = 5
+    """Actions of a chunk that are executed before the next decision."""
+    denoise_steps: Count = 10
+    """Euler steps from noise to an action."""
+    noise_draws: Count = 8
+    """Pairs of noise and time on which each action's flow-matching loss is estimated."""
+    critic_warmup: Whole = 1
+    """The first iterations, in which only the critic learns."""
+
+    run_dir: str | None = None
+    """The run folder. Default: a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --run-dir."""
+    eval: bool = False
+    """Score the run in --run-dir, or without that --model itself, instead of training."""
+    eval_episodes: Count = 50
+    """Episodes that --eval plays."""
+    greedy: bool = True
+    """With --eval, denoise from zero instead of from noise."""
+    checkpoint_every: Count = 1
+    """Iterations between checkpoints."""
+    wandb_project: str | None = None
+    """Mirror the metrics to this Weights & Biases project."""
+
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes CUDA if present."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the frozen backbone; the expert is float32. auto is bf16 on a GPU that has it."""
+    threads: Count | None = None
+    """PyTorch's CPU threads. Default: all cores."""
+    micro_batch_size: Count = 8
+    """Samples in one forward pass. Changes memory and speed, never the gradient."""
+    host: str = "127.0.0.1"
+    """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
+    port: Port = 8000
+    """With --env remote, the port that clients dial."""
+    env_timeout: Seconds = 60.0
+    """Seconds that a client may take over one decision before it counts as frozen."""
+    client_wait: Seconds = 300.0
+    """Seconds to wait for a lost client's replacement, before saving and stopping."""
+
+    can_eval_untrained: ClassVar[bool] = True
+
+
+# ---- Networks ----
+
+
+class Agent(nn.Module):
+    """The actor is pi0.5's expert. The critic sees the mean of the backbone's last outputs."""
+
+    def __init__(self, model: Pi05, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.action_size, self.denoise_steps = action_size, args.denoise_steps
+        self.backbone, self.actor = model.backbone, model.expert
+        self.critic = nn.Sequential(
+            nn.LayerNorm(model.backbone.feature_size),
+            nn.Linear(model.backbone.feature_size, 2 * args.hidden_size),
+            nn.ReLU(),
+            nn.Linear(2 * args.hidden_size, args.hidden_size),
+            nn.ReLU(),
+            nn.Linear(args.hidden_size, 1),
+        )
+
+    def value(self, features: Tensor) -> Tensor:
+        return self.critic(features).squeeze(-1)  # [..., F] -> [...]
+
+    def act(self, prefix: Prefix, greedy: bool) -> Tensor:
+        """Follow the velocity back from noise to [N, H, D] actions, as pi0.5 itself does."""
+        x = prefix.features.new_zeros(len(prefix.features), 1, *self.actor.chunk_shape)
+        if not greedy:
+            x.normal_()
+        for k in range(self.denoise_steps):
+            t = x.new_full(x.shape[:2], 1 - k / self.denoise_steps)
+            x = x - self.actor(prefix, x, t) / self.denoise_steps
+        return x[:, 0]
+
+
+# ---- Maths ----
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> Tensor:
+    """Generalised advantage estimates. Every tensor is [T, N]."""
+    # Nothing follows a termination. A time limit only ends our view of the episode, so the
+    # value of the state it reached still counts.
+    td_error = reward + gamma * next_value * ~terminated - value
+    # After either ending, the next row belongs to another episode and must not leak back.
+    decay = gamma * gae_lambda * ~(terminated | truncated)
+
+    advantage = td_error.clone()
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += decay[t] * advantage[t + 1]
+    return advantage
+
+
+def flow_loss(agent: Agent, prefix: Prefix, batch: Batch) -> Tensor:
+    """The flow-matching loss of each action under each of its noise draws, [B, M]."""
+    action, noise = batch["action"][:, None], batch["noise"]  # [B, 1 or M, H, D]
+    t, executed = batch["time"][..., None, None], batch["executed"][:, None]  # [B, 1, R]
+    # On the straight line from the action to the noise, the velocity is their difference.
+    velocity = agent.actor(prefix, t * noise + (1 - t) * action, batch["time"])
+    error = 2 * F.huber_loss(velocity, noise - action, reduction="none")  # the square, up to 1
+    # Padding and steps that were never executed earned nothing, and are most of the chunk.
+    error = error[:, :, : executed.shape[-1], : agent.action_size]
+    return (error.mean(-1) * executed).sum(-1)
+
+
+def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """The minimum takes the gloomier view: gains end at the clip, while losses count in full."""
+    clipped = ratio.clamp(1 - clip, 1 + clip)
+    return -torch.min(ratio * advantage, clipped * advantage).mean()
+
+
+def fpo_loss(agent: Agent, piece: Batch, args: Args) -> tuple[Tensor, Batch]:
+    """The loss to minimise, and its ingredients for the logs."""
+    prefix = agent.backbone(piece)  # once, for all M draws
+    log_ratio = piece["old_loss"] - flow_loss(agent, prefix, piece)  # [B, M]
+    # The value is clamped but not the gradient, so a ratio that has strayed is still pulled back.
+    ratio = (log_ratio + (log_ratio.clamp(-5, 5) - log_ratio).detach()).exp()
+
+    actor_loss = clipped_policy_loss(ratio, piece["advantage"][:, None], args.clip)
+    critic_loss = 0.5 * (agent.value(piece["features"]) - piece["target"]).square().mean()
+    parts = {"log_ratio": log_ratio, "policy_loss": actor_loss, "value_loss": critic_loss}
+    return actor_loss + critic_loss, parts
+
+
+def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Tensor]:
+    """Before a collapse, the flow loss of fresh actions grows and the clip fraction nears 1."""
+    log_ratio, target = torch.cat([part["log_ratio"] for part in record]), batch["target"]
+    unexplained = (target - batch["old_value"]).var() / (target.var() + 1e-8)
+    return {
+        "losses/policy_loss": torch.stack([part["policy_loss"] for part in record]).mean(),
+        "losses/value_loss": torch.stack([part["value_loss"] for part in record]).mean(),
+        "losses/flow_loss": batch["old_loss"].mean(),
+        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
+        "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
+        "losses/explained_variance": 1 - unexplained,
+    }
+
+
+# ---- Rollout ----
+
+
+@torch.no_grad()
+def rollout(agent: Agent, envs: Robots, args: Args, device: torch.device) -> Batch:
+    """Make T decisions. A prefix is too large to keep, so all that needs it is done at once."""
+    buffer = RolloutBuffer(args.num_steps)
+    while not buffer.full:
+        obs, prefix = envs.obs, envs.prefix
+        action = agent.act(prefix, greedy=False)  # [N, H, D]
+        step = envs.step_chunk(action) | {"action": action}
+        # Drawn once and kept: with fresh draws, the old and the new loss would differ by chance.
+        step["time"] = torch.rand(args.num_envs, args.noise_draws, device=device)
+        step["noise"] = torch.randn(*step["time"].shape, *action.shape[1:], device=device)
+        buffer.add(**obs, **step, features=prefix.features, old_loss=flow_loss(agent, prefix, step))
+    return buffer.stack(device)  # [T, N, ...]
+
+
+@torch.no_grad()
+def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
+    """What the loss needs from a rollout."""
+    value, next_value = agent.value(batch["features"]), agent.value(batch["next_features"])
+    ends = batch["terminated"] | (batch["timed_out"] & args.time_limit_fails), batch["truncated"]
+    advantage = gae(batch["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
+    return batch | {"old_value": value, "target": value + advantage, "advantage": advantage}
+
+
+# ---- Update ----
+
+
+def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
+    groups = [{"params": list(part.parameters())} for part in (agent.actor, agent.critic)]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-5, weight_decay=1e-6, fused=True)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args: Args) -> float:
+    """Returns the actor's rate. A pretrained actor waits until its new critic has some sense."""
+    left = 1 - iteration / total if args.anneal_lr else 1.0
+    actor, critic = optimizer.param_groups
+    actor["lr"] = 0.0 if iteration < args.critic_warmup else args.lr * left
+    critic["lr"] = args.critic_lr * left
+    return actor["lr"]
+
+
+def backward(agent: Agent, minibatch: Batch, args: Args) -> list[Batch]:
+    """Accumulate the gradient of one optimiser step. Returns each piece's ingredients."""
+    advantage, record = minibatch["advantage"], []
+    minibatch = minibatch | {"advantage": (advantage - advantage.mean()) / (advantage.std() + 1e-8)}
+    for piece in pieces(minibatch, args.micro_batch_size):
+        loss, parts = fpo_loss(agent, piece, args)
+        (loss * len(piece["advantage"]) / len(advantage)).backward()  # the last may be smaller
+        record.append({name: part.detach() for name, part in parts.items()})
+    return record
+
+
+def update(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
+) -> dict[str, float]:
+    ratio_errors = []
+    for _ in range(args.epochs):
+        record = []
+        for minibatch in minibatches(batch, args.minibatch_size):
+            optimizer.zero_grad()
+            record += backward(agent, minibatch, args)
+            for group in optimizer.param_groups:
+                nn.utils.clip_grad_norm_(group["params"], args.max_grad_norm, foreach=True)
+            optimizer.step()
+            ratio_errors.append(torch.cat([part["log_ratio"] for part in record]).abs().max())
+
+    # At the first step no weight had moved since the rollout, so every ratio must have been 1.
+    stats = diagnostics(record, batch, args.clip) | {"checks/ratio_error": ratio_errors[0]}
+    return {name: value.item() for name, value in stats.items()}
+
+
+# ---- Main ----
+
+
+def main(args: Args) -> None:
+    iterations = count_iterations(args, args.replan)
+    device = setup(args)
+    model = Pi05(args, device)
+    with Robots(args, model) as envs:
+        agent = Agent(model, envs.action_size, args).to(device)
+        if args.eval:
+            evaluate(args, envs, agent)
+            return
+
+        optimizer = make_optimizer(agent)
+        with Pi05Run(args, iterations, envs, agent=agent, optimizer=optimizer) as run:
+            for iteration in run:
+                lr = set_rates(optimizer, iteration, iterations, args)
+                batch = add_advantages(agent, rollout(agent, envs, args, device), args)
+                scalars = update(agent, optimizer, batch, args)
+                run.log(envs.remote.steps, {"charts/learning_rate": lr, **scalars})
+
+
+if __name__ == "__main__":
+    launch(main, Args)

@@ -1,0 +1,125 @@
+"""What a pi0.5 script steps: remote environments, seen through the frozen backbone."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shared.buffers import Batch
+from shared.config import is_remote
+from shared.errors import require
+from shared.make_envs import EVAL_SEED_OFFSET
+from shared.pi05 import files
+from shared.pi05.model import Backbone, Expert
+from shared.remote.plugrl import Observation
+from shared.remote.remote_env import RemoteEnv
+
+
+class Pi05:
+    """`--model`, loaded: `backbone`, `expert` and `processor`."""
+
+    def __init__(self, args: Any, device: torch.device) -> None:
+        require(
+            is_remote(args.env),
+            f"Leave out --env, and run it in a client: python -m envs.client --env {args.env}",
+        )
+        for name in ("model", "tokenizer", "normalization"):  # so that --resume works anywhere
+            if (path := getattr(args, name)) and Path(path).exists():
+                setattr(args, name, str(Path(path).absolute()))
+        config = files.read_config(args.model)
+        require(
+            args.replan <= config.chunk_size,
+            f"--replan {args.replan} is more than the model's chunk of {config.chunk_size} steps.",
+        )
+        self.source, self.device = args.model, device
+        self.processor = files.load_processor(args.model, args.tokenizer, args.normalization)
+        require(
+            self.processor.actions.size <= config.max_action_dim,
+            f"The statistics cover more than the model's {config.max_action_dim} action values.",
+        )
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        bf16 = args.precision == "bf16" or (args.precision == "auto" and native)
+        network = files.load_network(args.model)
+        precision = torch.bfloat16 if bf16 else torch.float32
+        self.backbone = Backbone(network, precision, args.micro_batch_size)
+        self.expert = Expert(network)
+        network.to(device)
+
+    def save_pretrained(self, folder: Path) -> None:
+        """The trained expert on the backbone as it was loaded, before any rounding to bf16."""
+        network = files.load_network(self.source)
+        Expert(network).load_state_dict(self.expert.state_dict())
+        files.save_model(network, self.processor, folder)
+
+
+class Robots:
+    """`obs` is what to act on next, fit to be stored, and `prefix` is the backbone's reading of it.
+
+    `obs` has the prompt's `tokens`, and the uint8 pictures under `images/<camera>`.
+    """
+
+    def __init__(self, args: Any, model: Pi05) -> None:
+        self.model, self.replan = model, args.replan
+        self.remote = RemoteEnv(args, args.seed + EVAL_SEED_OFFSET * args.eval, pixels=True)
+        self.action_size = self.remote.action_size
+        try:
+            self.cameras = self.check(args.cameras)
+            self.obs = self.observe(self.remote.seen)
+            self.prefix = model.backbone(self.obs)
+        except BaseException:
+            self.remote.close()
+            raise
+
+    def check(self, chosen: list[str]) -> list[str]:
+        remote, processor = self.remote, self.model.processor
+        require(not remote.discrete, f"{remote.name} has Discrete actions, and pi0.5 needs a Box.")
+        for what, found, wanted in (
+            ("state", remote.obs_size, processor.state.size),
+            ("action", remote.action_size, processor.actions.size),
+        ):
+            require(
+                found == wanted,
+                f"{remote.name} has {found} {what} values, and the model's statistics {wanted}.",
+            )
+        sent = sorted(key for key in remote.seen if key.startswith("images/"))
+        cameras = [f"images/{name}" for name in chosen] or sent
+        require(cameras and set(cameras) <= set(sent), f"Check --cameras: the client sends {sent}.")
+        require(all(remote.seen[key].shape[-1] == 3 for key in cameras), "Pictures must be RGB.")
+        return cameras
+
+    def observe(self, seen: Observation, rows: Any = slice(None)) -> Batch:
+        tokens = self.model.processor.tokens(seen["text"][rows].tolist(), seen["obs"][rows])
+        obs = {"tokens": tokens, **{key: torch.from_numpy(seen[key][rows]) for key in self.cameras}}
+        return {name: values.to(self.model.device) for name, values in obs.items()}
+
+    def step_chunk(self, chunks: Tensor) -> dict[str, Any]:
+        """Execute the first R steps and A values of [N, H, D] actions, in the model's units.
+
+        As VectorEnv.step_chunk, with `next_features` in place of `next_obs`. `timed_out` is the
+        environment's own `truncated`, to which the buffer adds cuts where a client was lost.
+        """
+        remote, space = self.remote, self.remote.action_map
+        actions = chunks[:, : self.replan, : self.action_size].cpu().numpy()
+        actions = self.model.processor.actions.undo(actions)
+        step: dict[str, Any] = remote.step_chunk(
+            (actions - space.centre) / space.radius.clip(1e-30)
+        )
+        self.obs = self.observe(remote.seen)
+        self.prefix = self.model.backbone(self.obs)
+
+        # Mostly the chunk led to what is now seen. After a termination no value is needed.
+        features = self.prefix.features.clone()
+        elsewhere = step["valid"] & ~step["terminated"] & (remote.lengths == 0)
+        if len(rows := np.flatnonzero(elsewhere)):
+            features[rows] = self.model.backbone(self.observe(remote.reached, rows)).features
+        del step["next_obs"]
+        step["executed"] = torch.from_numpy(step["executed"]).to(features.device)
+        return step | {"next_features": features, "timed_out": step["truncated"].copy()}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remote.close()
