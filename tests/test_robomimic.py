@@ -67,6 +67,8 @@ def test_steps_agree_with_robosuites_own_and_the_scripts_succeed():
             for i, (action, (obs, reward, *_)) in enumerate(zip(actions, ours)):
                 theirs, their_reward, *_ = env.task.step(action.astype(float))
                 theirs["object"] = theirs["object-state"]
+                if theirs["object"][10:] @ obs["object"][10:] < 0:  # q and -q are one rotation
+                    theirs["object"][10:] *= -1
                 slack = 1e-5 if i < 15 else 1e-2  # a grasp amplifies the solver's tolerance
                 for key in obs:
                     np.testing.assert_allclose(obs[key], theirs[key], atol=slack, err_msg=key)
