@@ -22,7 +22,7 @@ from common import ROOT, print_table, run_script, save_results, train
 SIZES = "--num-envs 64 --num-steps 8 --minibatch-size 128 --micro-batch-size 128 --epochs 2"
 SIZES += " --total-steps 46080 --critic-lr 1e-3 --hidden-size 64 --gamma 0.95 --checkpoint-every 99"
 SAMPLER = ["--replan", "3", "--denoise-steps", "4", "--device", "cpu", "--threads", "1"]
-FLAGS = {"fpo_pi05": "--lr 1e-4 --clip 0.05 --noise-draws 4", "dppo_pi05": "--lr 1e-4 --clip 0.05"}
+FLAGS = {"fpo_pi05": "--lr 1e-4 --noise-draws 4", "dppo_pi05": "--lr 1e-4"}
 
 
 @contextmanager
