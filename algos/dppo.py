@@ -24,7 +24,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -109,9 +109,11 @@ class Args:
     """With --policy flow, scales the noise that the steps add."""
 
     init_from: str | None = None
-    """Fine-tune the policy in this run folder. Defaults then: a tenth of --lr, lambda 0.97."""
+    """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
+    # A new critic undervalues staying alive, so advantages lean on the observed rewards instead.
+    finetune_defaults: ClassVar = {"lr": 1e-4, "gae_lambda": 0.97}
 
     run_dir: str | None = None
     """The run folder. Default: a new one under runs/."""

@@ -24,7 +24,7 @@ O observation size, H steps in a chunk, R of them executed, A action size.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -104,9 +104,11 @@ class Args:
     """FPO++: for negative advantages, pull the ratio back instead of clipping it."""
 
     init_from: str | None = None
-    """Fine-tune the policy in this run folder. Defaults: a tenth of --lr, lambda .97, clip .02."""
+    """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
+    # A new critic undervalues staying alive, so advantages lean on the observed rewards instead.
+    finetune_defaults: ClassVar = {"lr": 1.5e-4, "gae_lambda": 0.97, "clip": 0.02}
 
     run_dir: str | None = None
     """The run folder. Default: a new one under runs/."""

@@ -21,6 +21,7 @@ Shapes: T steps, N environments, B samples in a minibatch, O observation size, A
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -88,9 +89,11 @@ class Args:
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
 
     init_from: str | None = None
-    """Fine-tune the policy in this run folder. Defaults then: a tenth of --lr, lambda 0.97."""
+    """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
+    # A new critic undervalues staying alive, so advantages lean on the observed rewards instead.
+    finetune_defaults: ClassVar = {"lr": 1e-4, "gae_lambda": 0.97}
 
     run_dir: str | None = None
     """The run folder. Default: a new one under runs/."""

@@ -35,11 +35,7 @@ def inherited_defaults(args: Any) -> dict[str, Any]:
     if config["policy"] == "gaussian":  # so that load_pretrained, not the parser, refuses it
         names = [name for name in names if name not in ("policy", "denoise_steps")]
     env = {"env": config["env"] or "", "env_kwargs": config["env_kwargs"]}
-    # A new critic undervalues staying alive, so advantages lean on the observed rewards instead.
-    careful = {"lr": args.lr / 10, "gae_lambda": 0.97}
-    if hasattr(args, "noise_draws"):  # FPO, whose usual clip lets a cloned gait drift apart
-        careful["clip"] = 0.02
-    return {name: config[name] for name in names} | env | careful
+    return {name: config[name] for name in names} | env | args.finetune_defaults
 
 
 def check_action_units(config: dict[str, Any], envs: VectorEnv) -> None:

@@ -3,13 +3,16 @@
 import importlib
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import tyro
-from helpers import ROOT, rows, run_main
+from helpers import ENVIRON, ROOT, rows, run_main
 
-from algos import grpo_llm
+from algos import grpo_llm, ppo_mujoco
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,6 +28,9 @@ def test_links_to_sections_find_their_heading():
     ]
     assert links
     for page, name, anchor in links:
+        if name.endswith(".html"):
+            assert f'id="{anchor}"' in (page.parent / name).read_text()
+            continue
         headings = re.findall(r"^#+ (.+)", (page.parent / (name or page)).read_text(), re.MULTILINE)
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
@@ -55,3 +61,43 @@ def test_the_own_task_examples_train(tiny, task):
     sizes = ["--iterations", 1, "--prompts", 2, "--eval-episodes", 2, "--run-dir", "run"]
     run_main(grpo_llm, "--model", tiny("qwen2"), *task.split(), *sizes)
     assert rows("run")[0]["charts/episodes"] == 16
+
+
+def test_the_own_environment_example_learns():
+    page = (ROOT / "docs/environments.md").read_text()
+    Path("my_envs.py").write_text(re.search(r"# my_envs.py\n(.*?)```", page, re.DOTALL)[1])
+    flags = re.search(r"ppo_mujoco.py (--env my_envs.*)", page)[1].split()
+    run_main(ppo_mujoco, *flags, "--run-dir", "run")
+    assert (
+        rows("run")[0]["charts/success_rate"] < 0.3 < 0.7 < rows("run")[-1]["charts/success_rate"]
+    )
+
+
+def test_the_worked_modification_applies_checks_out_and_learns():
+    page, script = (ROOT / "docs/modify.md").read_text(), Path(ppo_mujoco.__file__).read_text()
+    for diff in re.findall(r"```diff\n(.*?)```", page, re.DOTALL):
+        lines = diff.splitlines(keepends=True)
+        old, new = ("".join(x[1:] for x in lines if x[0] != other) for other in "+-")
+        assert script.count(old) == 1
+        script = script.replace(old, new)
+    shutil.copytree(ROOT / "shared", "shared")
+    Path("ppo_kl.py").write_text(script)
+    Path("check.py").write_text(re.search(r"# test_ppo_kl.py\n(.*?)```", page, re.DOTALL)[1])
+    flags = ["--env", "CartPole", "--total-steps", "30000", "--kl-coef", "1", "--run-dir", "run"]
+    for command in (["check.py"], ["ppo_kl.py", *flags], ["-m", "shared.plot", "run"]):
+        if command[0] == "-m":
+            pytest.importorskip("matplotlib", reason="needs the plot extra")
+        done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    first, *_, last = rows("run")
+    assert last["charts/episodic_return"] > 3 * first["charts/episodic_return"]
+    assert first["losses/max_ratio"] > 1 and "| ppo_kl --env CartPole | 1 |" in done.stdout
+
+
+def test_the_manual_builds_strictly(tmp_path):
+    pytest.importorskip("mkdocs", reason="needs the docs extra")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path / "site"]
+    done = subprocess.run(command, cwd=ROOT, env=ENVIRON, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    page = Path("site/ppo.html").read_text()
+    assert "<math" in page and "$$" not in page and Path("site/coverage.html").exists()

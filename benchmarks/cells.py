@@ -1,0 +1,80 @@
+"""cells.json, the one source of learning results: what each cell runs, and what its runs gave.
+
+A cell's `commands` are in order. Each has a `stage`, a `line` and maybe a `client`, with the Python
+environment of each in `python` and `client_python` (default: main). {seed} stands for the seed.
+
+    prepare   makes the file or folder `makes`, unless that exists
+    before    prints the score of the policy that training starts from
+    train     leaves the run folder runs/cells/<id>-<seed>
+    after     prints the trained policy's score; without it, the run's own metrics give that
+    remote    the same training as a trainer and a client; shown, but not run
+"""
+
+import json
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCE = ROOT / "benchmarks/cells.json"
+CLEAR_GAIN = 0.1  # in success: about two standard errors of a difference on 200 episodes
+Cell = dict[str, Any]
+
+
+def read(path: Path = SOURCE) -> dict[str, Any]:
+    return json.loads(path.read_bytes())
+
+
+def write(source: dict[str, Any], path: Path = SOURCE) -> None:
+    """Indented, but with each list of numbers on one line."""
+    text = json.dumps(source, indent=1, ensure_ascii=False)
+    text = re.sub(
+        r"\[\n[-\d.,e\s\[\]]*\]", lambda numbers: json.dumps(json.loads(numbers[0])), text
+    )
+    draft = path.with_suffix(".tmp")
+    draft.write_text(text + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def all_cells(source: dict[str, Any]) -> list[Cell]:
+    return [cell for block in source["blocks"] for cell in block["cells"]]
+
+
+def filled(line: str, seed: int) -> str:
+    return line.replace("{seed}", str(seed))  # not format(): a prefill may hold braces
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2f}"
+
+
+def mean_of(cell: Cell, key: str) -> float:
+    return statistics.mean(run[key] for run in cell["runs"])
+
+
+def figure(cell: Cell) -> str:
+    """The mean final figure, with the standard deviation over seeds and where it started."""
+    if not (runs := cell["runs"]):
+        return "not run"
+    text = number(mean_of(cell, "final"))
+    if len(runs) > 1:
+        spread = statistics.stdev(run["final"] for run in runs)
+        text += f" ± {spread:,.0f}" if mean_of(cell, "final") >= 10 else f" ± {spread:.2f}"
+    return f"{number(mean_of(cell, 'before'))} → {text}" if "before" in runs[0] else text
+
+
+def verdict(cell: Cell) -> str:
+    """Says so if runs gained no more than CLEAR_GAIN, or stayed under the cell's `floor`."""
+    runs = cell["runs"]
+    bars = [run["before"] + CLEAR_GAIN if "before" in run else cell["floor"] for run in runs]
+    failed = sum(run["final"] < bar - 1e-9 for run, bar in zip(runs, bars, strict=True))
+    if failed == len(runs):
+        return "did not learn" if runs else ""
+    return f"{failed} of {len(runs)} did not learn" if failed else ""
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "not kept"
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -1,0 +1,26 @@
+site_name: plainrl
+use_directory_urls: false  # so that the built site also works from a file
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.arithmatex: {generic: true}
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+not_in_nav: source/
+nav:
+  - index.md
+  - Coverage: coverage.html
+  - Algorithms: [ppo.md, fpo.md, dppo.md, clone.md, pi05.md, grpo.md, reinforce_pp.md]
+  - Your own work: [modify.md, runs.md]
+  - Control: [environments.md, remote.md, robomimic.md]
+  - Language: [language_tasks.md, language_models.md, env_servers.md, agents.md, agent_environments.md]
+  - benchmarks.md

@@ -1,0 +1,148 @@
+"""Plot run folders, with the seeds of one setting grouped, and print their final figures.
+
+python -m shared.plot runs/* --out curves.png
+"""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import tyro
+
+from shared.config import ADJUSTABLE, open_config
+from shared.errors import UserError, describe, import_extra, printable, reported, require
+from shared.flags import Count, check_ranges, flag
+
+USUAL_METRICS = ("charts/return_last_100", "charts/episodic_return", "losses/clone_loss")
+# Of the flags that a resumed run may change, these make it another experiment.
+TELLING = {"lr", "critic_lr", "total_steps", "iterations", "model", "data", "demos"}
+BOOKKEEPING = (ADJUSTABLE - TELLING) | {"seed", "run_id", "command"}
+
+
+@dataclass
+class Args:
+    runs: Annotated[list[Path], tyro.conf.Positional]
+    """Run folders, or folders that hold some."""
+    metric: str | None = None
+    """A scalar of metrics.jsonl. Default: the return, or a clone's loss."""
+    out: Path = Path("curves.png")
+    """The picture: .png, .svg or .pdf."""
+    smooth: Count = 1
+    """Average each point, and the final figure, over this many iterations."""
+
+
+@dataclass
+class Curve:
+    folder: Path
+    settings: dict[str, str]
+    steps: np.ndarray
+    values: np.ndarray
+
+
+def find_runs(paths: list[Path]) -> list[Path]:
+    folders = []
+    for path in (path for path in paths if not path.is_file()):  # runs/* may match other files
+        found = sorted(log.parent for log in path.rglob("metrics.jsonl"))
+        folders += found
+        if not found:
+            require(path.is_dir(), f"There is no folder {path}.")
+            print(f"Skipping {printable(str(path))}: it holds no metrics.jsonl")
+    require(folders, "None of these is a run folder.")
+    return list({folder.resolve(): folder for folder in folders}.values())
+
+
+def read_rows(folder: Path) -> list[dict[str, Any]]:
+    rows = []
+    for line in (folder / "metrics.jsonl").read_bytes().splitlines():
+        with suppress(ValueError):  # a run under way may have written half a line
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "step" in row]
+
+
+def settings_of(folder: Path) -> dict[str, str]:
+    config = open_config(str(folder), "the folder")
+    words = str(config.get("command", "")).split()
+    script = next((x for x in words[1:] if not x.startswith("-")), "")
+    kept = {k: x for k, x in config.items() if k not in BOOKKEEPING and not k.endswith("_version")}
+    texts = {flag(k): x if isinstance(x, str) else json.dumps(x) for k, x in kept.items()}
+    return {"": Path(script).name.removesuffix(".py").removeprefix("algos."), **texts}
+
+
+def read_curves(args: Args) -> tuple[str, list[Curve]]:
+    logs = {folder: read_rows(folder) for folder in find_runs(args.runs)}
+    names = [{name for row in rows for name in row} for rows in logs.values()]
+    scored = [own for own in names if own & set(USUAL_METRICS[:2])] or list(filter(None, names))
+    usual = [name for name in USUAL_METRICS if scored and all(name in own for own in scored)]
+    metric, known = args.metric or next(iter(usual), ""), sorted(set().union(*names))
+    require(known, "These runs have not logged anything yet.")
+    require(metric in known, f"Choose a --metric that these runs log: {', '.join(known)}.")
+    curves = []
+    for folder, rows in logs.items():
+        if not (points := [(row["step"], row[metric]) for row in rows if metric in row]):
+            print(f"Skipping {printable(str(folder))}: it has no {metric}")
+            continue
+        steps, values = np.array(points, float).T
+        window = np.ones(args.smooth)
+        sums, counts = (np.convolve(x, window)[: len(x)] for x in (values, np.ones_like(values)))
+        curves.append(Curve(folder, settings_of(folder), steps, sums / counts))
+    return metric, curves
+
+
+def grouped(curves: list[Curve]) -> dict[str, list[Curve]]:
+    """By a label that names the script, and what differs among the runs of that script."""
+    groups = defaultdict(list)
+    for curve in curves:
+        script, own = curve.settings[""], curve.settings
+        peers = [other.settings for other in curves if other.settings[""] == script]
+        telling = [k for k in own if k == "--env" or any(x.get(k) != own[k] for x in peers)]
+        label = " ".join([script, *(f"{key} {own[key]}" for key in telling)])
+        groups[printable(label).replace("\n", " ")].append(curve)
+    return groups
+
+
+def aligned(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray]:
+    """The steps that all these runs have reached, and their values there, [runs, steps]."""
+    start, end = max(c.steps[0] for c in curves), min(c.steps[-1] for c in curves)
+    steps = np.unique(np.concatenate([c.steps for c in curves]))
+    steps = steps[(min(start, end) <= steps) & (steps <= end)]
+    return steps, np.array([np.interp(steps, c.steps, c.values) for c in curves])
+
+
+def main(args: Args) -> None:
+    check_ranges(args)
+    figure = import_extra("matplotlib.figure", "plot").Figure((8, 5), layout="constrained")
+    axes, (metric, curves) = figure.subplots(), read_curves(args)
+    print(f"| Runs | Seeds | Step | {metric} | Deviation | Least to most |\n" + "|---" * 6 + "|")
+    lines, groups = [], grouped(curves)
+    for label, group in groups.items():
+        steps, values = aligned(group)
+        lines += axes.plot(steps, values.mean(0), marker="." if len(steps) < 30 else "")
+        axes.fill_between(
+            steps, values.min(0), values.max(0), alpha=0.2, color=lines[-1].get_color()
+        )
+        last = values[:, -1]
+        spread = (
+            f"{last.std(ddof=1):.4g} | {last.min():.5g} to {last.max():.5g}"
+            if last[1:].size
+            else "|"
+        )
+        name = label.replace("|", "\\|")
+        print(f"| {name} | {len(group)} | {steps[-1]:,.0f} | {last.mean():.5g} | {spread} |")
+    labels = [f"{label} (n = {len(group)})".replace("$", r"\$") for label, group in groups.items()]
+    figure.legend(lines, labels, loc="outside lower center", fontsize="small")
+    axes.set(xlabel="step", ylabel=metric, title="Mean over seeds, shaded from least to most")
+    try:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(args.out, dpi=150)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot write --out {args.out} ({describe(error)[:200]}).") from error
+    print(f"\nPicture: {args.out}")
+
+
+if __name__ == "__main__":
+    with reported():
+        main(tyro.cli(Args, description=__doc__.partition("\n")[0]))
