@@ -112,7 +112,8 @@ class Args:
     """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
-    # A new critic undervalues staying alive, so advantages lean on the observed rewards instead.
+    # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
+    # so advantages lean on the observed rewards instead.
     finetune_defaults: ClassVar = {"lr": 1e-4, "gae_lambda": 0.97}
 
     run_dir: str | None = None
@@ -211,7 +212,7 @@ class Agent(nn.Module):
             else ddpm_schedule(args.denoise_steps)
         )
         self.register_buffer("schedule", schedule.float(), persistent=False)  # [K, 5]
-        self.normalizer = ObservationNormalizer(obs_size)
+        self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
         self.actor = Actor(obs_size, args.horizon * action_size, args.hidden_size, args.init_std)
         self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
         if self.frozen_steps:  # the first steps stay with the network that we started from
@@ -256,14 +257,14 @@ class Agent(nn.Module):
 
 def ddpm_schedule(steps: int) -> Tensor:
     """The cosine schedule: for each step, a row of the five numbers that `transition` names."""
-    t = torch.arange(steps + 1, dtype=torch.float64) / steps
-    f = torch.cos((t + 0.008) / 1.008 * math.pi / 2).square()
+    progress = torch.arange(steps + 1, dtype=torch.float64) / steps
+    f = torch.cos((progress + 0.008) / 1.008 * math.pi / 2).square()
     beta = (1 - f[1:] / f[:-1]).clamp(max=0.999)
     alpha_bar = (1 - beta).cumprod(0)
-    cleaner = alpha_bar / (1 - beta)  # alpha_bar one step nearer to the action
-    clean_share = beta * cleaner.sqrt() / (1 - alpha_bar)
-    x_share = (1 - beta).sqrt() * (1 - cleaner) / (1 - alpha_bar)
-    std = (beta * (1 - cleaner) / (1 - alpha_bar)).sqrt()
+    alpha_bar_next = alpha_bar / (1 - beta)  # alpha_bar one step nearer to the action
+    clean_share = beta * alpha_bar_next.sqrt() / (1 - alpha_bar)
+    x_share = (1 - beta).sqrt() * (1 - alpha_bar_next) / (1 - alpha_bar)
+    std = (beta * (1 - alpha_bar_next) / (1 - alpha_bar)).sqrt()
     columns = [alpha_bar.sqrt(), (1 - alpha_bar).sqrt(), clean_share, x_share, std]
     return torch.stack(columns, dim=1).flip(0)  # noisiest first
 
@@ -423,7 +424,7 @@ def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Ba
 
 
 def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
-    actor = agent.actor.parameters()
+    actor = [p for name, p in agent.named_parameters() if not name.startswith("critic.")]
     groups = [{"params": list(part)} for part in (actor, agent.critic.parameters())]
     return torch.optim.Adam(groups, eps=1e-5, fused=True)
 
@@ -486,20 +487,20 @@ def main(args: Args) -> None:
 
         load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
-        reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
+        reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
         loss_fn = compiled(dppo_loss, device) if args.compile else dppo_loss
 
         saved = {"agent": agent, "optimizer": optimizer, "reward_normalizer": reward_normalizer}
         with Run(args, iterations, envs=envs, **saved) as run:
             for iteration in run:
                 lr = set_rates(optimizer, iteration, iterations, args)
-                batch = rollout(agent, envs, args, device)
-                reward_normalizer.update(batch["reward"], batch["first"])
-                samples = add_advantages(agent, batch, reward_normalizer(batch["reward"]), args)
-                scalars = update(agent, optimizer, samples, args, loss_fn)
+                steps = rollout(agent, envs, args, device)
+                reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
+                batch = add_advantages(agent, steps, reward_normalizer(steps["reward"]), args)
+                scalars = update(agent, optimizer, batch, args, loss_fn)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
-                    agent.normalizer.update(batch["raw_obs"])
+                    agent.normalizer.update(steps["raw_obs"])
 
                 run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
 

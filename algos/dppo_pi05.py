@@ -8,15 +8,15 @@ Papers: DPPO, arxiv.org/abs/2409.00588, and pi0.5, arxiv.org/abs/2504.16054. See
 
 Where we depart from dppo.py:
 - Minibatches hold whole chains, so that the steps of one share the backbone's work.
-- All steps are trained, under one clip, and --eval follows the flow without added noise.
+- All steps are trained, under one clip and with no noise floor. --eval follows the plain flow.
 - Rewards, advantages, time limits and the optimiser are fpo_pi05.py's.
 
     python algos/dppo_pi05.py --model lerobot/pi05_libero_finetuned
     python -m envs.client --env libero_10 --env-kwargs task=8
 
 Step k = 0 starts from pure noise, at time t = 1. Step K - 1 gives the action.
-Shapes: T decisions, N environments, B samples in a piece, K denoising steps, F features,
-H steps in a chunk, R of them executed, D values in a padded action, A of them real.
+Shapes: T decisions, N environments, B samples in a piece, K denoising steps, J some of them,
+F features, H steps in a chunk, R of them executed, D values in a padded action, A of them real.
 """
 
 import math
@@ -24,7 +24,6 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Normal
 
@@ -124,7 +123,7 @@ class Args:
     client_wait: Seconds = 300.0
     """Seconds to wait for a lost client's replacement, before saving and stopping."""
 
-    can_eval_untrained: ClassVar[bool] = True
+    can_eval_untrained: ClassVar[bool] = True  # tells `launch` that --eval needs no --run-dir
 
 
 # ---- Networks ----
@@ -152,6 +151,7 @@ class Agent(nn.Module):
         h, time = 1 / self.denoise_steps, 1 - k / self.denoise_steps
         velocity, t = self.actor(prefix, x, time.expand(len(x), -1)), time[:, None, None]
         # An Euler step, with noise of scale s, and a drift towards the action that offsets it.
+        # This is dppo.py's flow_schedule, written in the velocity.
         s = self.noise_level * (t / (1 - t).clamp(min=h)).sqrt()
         mean = x - h * (velocity + s.square() / (2 * t) * (x + (1 - t) * velocity))
         return Normal(mean, s * math.sqrt(h), validate_args=False)
@@ -170,7 +170,7 @@ class Agent(nn.Module):
         return self.critic(features).squeeze(-1)  # [..., F] -> [...]
 
     def act(self, prefix: Prefix, greedy: bool) -> Tensor:
-        """Follow the velocity back from noise to [N, H, D] actions, as pi0.5 itself does."""
+        """What --eval plays: the flow with no added noise, as users of the saved model get it."""
         x = prefix.features.new_zeros(len(prefix.features), 1, *self.actor.chunk_shape)
         if not greedy:
             x.normal_()
@@ -217,7 +217,7 @@ def flow_loss(agent: Agent, prefix: Prefix, action: Tensor, replan: int) -> Tens
     action, noise = action[:, None], torch.randn_like(action[:, None])
     t = torch.rand(len(action), 1, device=action.device)
     velocity = agent.actor(prefix, torch.lerp(action, noise, t[..., None, None]), t)
-    error = 2 * F.huber_loss(velocity, noise - action, reduction="none")
+    error = 2 * nn.functional.huber_loss(velocity, noise - action, reduction="none")
     return error[:, 0, :replan, : agent.action_size].mean(-1).sum(-1)
 
 
@@ -251,6 +251,7 @@ def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Ten
         "losses/value_loss": torch.stack([part["value_loss"] for part in record]).mean(),
         "losses/flow_loss": batch["flow_loss"].mean(),
         "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
+        "losses/old_approx_kl": -log_ratio.mean(),
         "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
         "losses/explained_variance": 1 - unexplained,
     }
@@ -266,10 +267,10 @@ def rollout(agent: Agent, envs: Robots, args: Args, device: torch.device) -> Bat
     while not buffer.full:
         obs, prefix = envs.obs, envs.prefix
         chain, steps = agent.denoise(prefix)
-        step = envs.step_chunk(chain[:, -1]) | {"chain": chain}
-        old_log_prob = step_log_prob(steps, chain[:, 1:], step["executed"], agent.action_size)
-        step["flow_loss"] = flow_loss(agent, prefix, chain[:, -1], args.replan)
-        buffer.add(**obs, **step, features=prefix.features, old_log_prob=old_log_prob)
+        outcome = envs.step_chunk(chain[:, -1]) | {"chain": chain}
+        old_log_prob = step_log_prob(steps, chain[:, 1:], outcome["executed"], agent.action_size)
+        outcome["flow_loss"] = flow_loss(agent, prefix, chain[:, -1], args.replan)
+        buffer.add(**obs, **outcome, features=prefix.features, old_log_prob=old_log_prob)
     return buffer.stack(device)  # [T, N, ...]
 
 
@@ -277,6 +278,7 @@ def rollout(agent: Agent, envs: Robots, args: Args, device: torch.device) -> Bat
 def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
     """What the loss needs from a rollout."""
     value, next_value = agent.value(batch["features"]), agent.value(batch["next_features"])
+    # `timed_out` is the task's own limit. `truncated` also marks a lost client, never a failure.
     ends = batch["terminated"] | (batch["timed_out"] & args.time_limit_fails), batch["truncated"]
     advantage = gae(batch["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
     return batch | {"old_value": value, "target": value + advantage, "advantage": advantage}

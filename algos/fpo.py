@@ -95,7 +95,7 @@ class Args:
     denoise_steps: Count = 4
     """Euler steps from noise to an action."""
     noise_draws: Count = 8
-    """Pairs of noise and time on which each action's flow-matching loss is estimated."""
+    """Draws of (noise, time) on which each action's flow-matching loss is estimated."""
     loss_weighting: Literal["noise", "velocity"] = "velocity"
     """Which prediction's squared error the loss is: the papers' epsilon and u modes."""
     per_sample_ratio: bool = True
@@ -107,7 +107,8 @@ class Args:
     """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
-    # A new critic undervalues staying alive, so advantages lean on the observed rewards instead.
+    # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
+    # so advantages lean on the observed rewards instead.
     finetune_defaults: ClassVar = {"lr": 1.5e-4, "gae_lambda": 0.97, "clip": 0.02}
 
     run_dir: str | None = None
@@ -196,7 +197,7 @@ class Agent(nn.Module):
     def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
         super().__init__()
         self.chunk_shape, self.denoise_steps = (args.horizon, action_size), args.denoise_steps
-        self.normalizer = ObservationNormalizer(obs_size)
+        self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
         self.actor = Actor(obs_size, args.horizon * action_size, args.hidden_size, args.init_std)
         self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
 
@@ -362,7 +363,7 @@ def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Ba
 
 
 def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
-    actor = agent.actor.parameters()
+    actor = [p for name, p in agent.named_parameters() if not name.startswith("critic.")]
     groups = [{"params": list(part)} for part in (actor, agent.critic.parameters())]
     return torch.optim.Adam(groups, eps=1e-5, fused=True)
 
@@ -420,20 +421,20 @@ def main(args: Args) -> None:
 
         load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
-        reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
+        reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
         loss_fn = compiled(fpo_loss, device) if args.compile else fpo_loss
 
         saved = {"agent": agent, "optimizer": optimizer, "reward_normalizer": reward_normalizer}
         with Run(args, iterations, envs=envs, **saved) as run:
             for iteration in run:
                 lr = set_rates(optimizer, iteration, iterations, args)
-                batch = rollout(agent, envs, args, device)
-                reward_normalizer.update(batch["reward"], batch["first"])
-                samples = add_advantages(agent, batch, reward_normalizer(batch["reward"]), args)
-                scalars = update(agent, optimizer, samples, args, loss_fn)
+                steps = rollout(agent, envs, args, device)
+                reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
+                batch = add_advantages(agent, steps, reward_normalizer(steps["reward"]), args)
+                scalars = update(agent, optimizer, batch, args, loss_fn)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
-                    agent.normalizer.update(batch["raw_obs"])
+                    agent.normalizer.update(steps["raw_obs"])
 
                 run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
 

@@ -23,7 +23,6 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shared.buffers import Batch, RolloutBuffer, count_iterations, minibatches, pieces
@@ -86,7 +85,7 @@ class Args:
     denoise_steps: Count = 10
     """Euler steps from noise to an action."""
     noise_draws: Count = 8
-    """Pairs of noise and time on which each action's flow-matching loss is estimated."""
+    """Draws of (noise, time) on which each action's flow-matching loss is estimated."""
     critic_warmup: Whole = 1
     """The first iterations, in which only the critic learns."""
 
@@ -122,7 +121,7 @@ class Args:
     client_wait: Seconds = 300.0
     """Seconds to wait for a lost client's replacement, before saving and stopping."""
 
-    can_eval_untrained: ClassVar[bool] = True
+    can_eval_untrained: ClassVar[bool] = True  # tells `launch` that --eval needs no --run-dir
 
 
 # ---- Networks ----
@@ -144,10 +143,7 @@ class Agent(nn.Module):
             nn.Linear(args.hidden_size, 1),
         )
 
-    def value(self, features: Tensor) -> Tensor:
-        return self.critic(features).squeeze(-1)  # [..., F] -> [...]
-
-    def act(self, prefix: Prefix, greedy: bool) -> Tensor:
+    def sample(self, prefix: Prefix, greedy: bool = False) -> Tensor:
         """Follow the velocity back from noise to [N, H, D] actions, as pi0.5 itself does."""
         x = prefix.features.new_zeros(len(prefix.features), 1, *self.actor.chunk_shape)
         if not greedy:
@@ -156,6 +152,13 @@ class Agent(nn.Module):
             t = x.new_full(x.shape[:2], 1 - k / self.denoise_steps)
             x = x - self.actor(prefix, x, t) / self.denoise_steps
         return x[:, 0]
+
+    def value(self, features: Tensor) -> Tensor:
+        return self.critic(features).squeeze(-1)  # [..., F] -> [...]
+
+    def act(self, prefix: Prefix, greedy: bool) -> Tensor:
+        """What --eval plays."""
+        return self.sample(prefix, greedy)
 
 
 # ---- Maths ----
@@ -189,7 +192,9 @@ def flow_loss(agent: Agent, prefix: Prefix, batch: Batch) -> Tensor:
     t, executed = batch["time"][..., None, None], batch["executed"][:, None]  # [B, 1, R]
     # On the straight line from the action to the noise, the velocity is their difference.
     velocity = agent.actor(prefix, t * noise + (1 - t) * action, batch["time"])
-    error = 2 * F.huber_loss(velocity, noise - action, reduction="none")  # the square, up to 1
+    error = 2 * nn.functional.huber_loss(
+        velocity, noise - action, reduction="none"
+    )  # the square, up to 1
     # Padding and steps that were never executed earned nothing, and are most of the chunk.
     error = error[:, :, : executed.shape[-1], : agent.action_size]
     return (error.mean(-1) * executed).sum(-1)
@@ -223,6 +228,7 @@ def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Ten
         "losses/value_loss": torch.stack([part["value_loss"] for part in record]).mean(),
         "losses/flow_loss": batch["old_loss"].mean(),
         "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
+        "losses/old_approx_kl": -log_ratio.mean(),
         "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
         "losses/explained_variance": 1 - unexplained,
     }
@@ -237,12 +243,14 @@ def rollout(agent: Agent, envs: Robots, args: Args, device: torch.device) -> Bat
     buffer = RolloutBuffer(args.num_steps)
     while not buffer.full:
         obs, prefix = envs.obs, envs.prefix
-        action = agent.act(prefix, greedy=False)  # [N, H, D]
-        step = envs.step_chunk(action) | {"action": action}
+        action = agent.sample(prefix)  # [N, H, D]
+        outcome = envs.step_chunk(action) | {"action": action}
         # Drawn once and kept: with fresh draws, the old and the new loss would differ by chance.
-        step["time"] = torch.rand(args.num_envs, args.noise_draws, device=device)
-        step["noise"] = torch.randn(*step["time"].shape, *action.shape[1:], device=device)
-        buffer.add(**obs, **step, features=prefix.features, old_loss=flow_loss(agent, prefix, step))
+        outcome["time"] = torch.rand(args.num_envs, args.noise_draws, device=device)
+        outcome["noise"] = torch.randn(*outcome["time"].shape, *action.shape[1:], device=device)
+        buffer.add(
+            **obs, **outcome, features=prefix.features, old_loss=flow_loss(agent, prefix, outcome)
+        )
     return buffer.stack(device)  # [T, N, ...]
 
 
@@ -250,6 +258,7 @@ def rollout(agent: Agent, envs: Robots, args: Args, device: torch.device) -> Bat
 def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
     """What the loss needs from a rollout."""
     value, next_value = agent.value(batch["features"]), agent.value(batch["next_features"])
+    # `timed_out` is the task's own limit. `truncated` also marks a lost client, never a failure.
     ends = batch["terminated"] | (batch["timed_out"] & args.time_limit_fails), batch["truncated"]
     advantage = gae(batch["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
     return batch | {"old_value": value, "target": value + advantage, "advantage": advantage}

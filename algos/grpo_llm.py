@@ -72,7 +72,7 @@ class Args:
     temperature: Positive = 1.0
     """Divides the logits, in sampling and in training alike."""
     max_lag: Whole = 0
-    """Updates that a slow group may be carried over. 0 waits for every episode of a batch."""
+    """Iterations that a slow group may run late; its tokens are then off-policy. 0 waits for it."""
 
     lr: Positive = 1e-5
     """Adam's learning rate. Models of a billion parameters and more want about 1e-6."""
@@ -160,8 +160,8 @@ def token_weights(mask: Tensor, args: Args) -> Tensor:
         return mask / mask.sum()
     if args.reduction == "episode":  # all episodes count alike, as in the paper
         return mask / mask.sum(dim=1, keepdim=True) / len(mask)
-    assert args.max_new_tokens and args.max_turns  # no dependence on what was sampled
-    return mask / (len(mask) * args.max_new_tokens * args.max_turns)
+    assert args.max_new_tokens and args.max_turns  # TextEnvs has filled in the task's own
+    return mask / (len(mask) * args.max_new_tokens * args.max_turns)  # whatever was sampled
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, low: float, high: float) -> Tensor:
@@ -205,7 +205,7 @@ def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor
         "losses/approx_kl": ratio - 1 - log_ratio,
         "losses/clipfrac": ((ratio < 1 - args.clip) | (ratio > 1 + high)).float(),
     }
-    of_sampler = {"losses/entropy": -batch["old_log_prob"]}
+    of_sampler = {"losses/entropy": -batch["old_log_prob"]}  # estimated from the sampled tokens
     if args.kl_coef:
         gap = batch["old_log_prob"] - batch["reference_log_prob"]
         of_sampler["losses/reference_kl"] = kl_estimate(gap, "k3")
@@ -231,7 +231,7 @@ def rollout(policy: Policy, envs: TextEnvs, args: Args) -> tuple[list[Episode], 
         useful = [group for group in groups if not is_flat(group)]
         if len(useful) < args.prompts:
             others = envs.sample(policy, args.prompts - len(useful), args.group_size)
-            groups = useful + others or groups  # a failing environment may give none
+            groups = (useful + others) or groups  # a failing environment may give none
     return [episode for group in groups for episode in group], flat_share
 
 
@@ -285,7 +285,8 @@ def update(
             ratio_errors.append((log_ratio * minibatch["fresh"]).abs().max())
 
     scalars = {name: sum(step[name].item() for step in steps) / len(steps) for name in steps[0]}
-    # At the first step no weight had moved since sampling, so every fresh ratio must have been 1.
+    # At the first step no weight had moved since sampling, so every ratio must have been 1.
+    # Under --max-lag, that holds only for the `fresh` tokens, which the present weights drew.
     return scalars | {"checks/ratio_error": ratio_errors[0].item()}
 
 

@@ -92,7 +92,8 @@ class Args:
     """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
-    # A new critic undervalues staying alive, so advantages lean on the observed rewards instead.
+    # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
+    # so advantages lean on the observed rewards instead.
     finetune_defaults: ClassVar = {"lr": 1e-4, "gae_lambda": 0.97}
 
     run_dir: str | None = None
@@ -159,7 +160,7 @@ class Agent(nn.Module):
     def __init__(self, obs_size: int, action_size: int, discrete: bool, args: Args) -> None:
         super().__init__()
         self.discrete = discrete
-        self.normalizer = ObservationNormalizer(obs_size)
+        self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
         # A small last layer makes the first policy the same in every state: centred, or uniform.
         self.actor = mlp(obs_size, args.hidden_size, action_size, output_gain=0.01)
         self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
@@ -268,7 +269,7 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
         output = agent.actor(agent.normalizer(raw_obs))  # [N, A]
         action = agent.policy(output).sample()
-        # Ratios start from this record, so checks/ratio_error notices if `action` is edited.
+        # A private copy: if you later edit `action` by mistake, checks/ratio_error will show it.
         buffer.add(output=output, drawn=action.clone())
         # The environment gets a scaled and clipped copy. We train on the sample itself.
         outcome = envs.step(action.cpu().numpy())  # reward, next_obs, terminated, truncated, first
@@ -359,20 +360,20 @@ def main(args: Args) -> None:
 
         load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
-        reward_normalizer = RewardNormalizer(args.num_envs, args.gamma).to(device)
+        reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
         loss_fn = compiled(ppo_loss, device) if args.compile else ppo_loss
 
         saved = {"agent": agent, "optimizer": optimizer, "reward_normalizer": reward_normalizer}
         with Run(args, iterations, envs=envs, **saved) as run:
             for iteration in run:
                 lr = set_rates(optimizer, iteration, iterations, args)
-                batch = rollout(agent, envs, args, device)
-                reward_normalizer.update(batch["reward"], batch["first"])
-                samples = add_advantages(agent, batch, reward_normalizer(batch["reward"]), args)
-                scalars = update(agent, optimizer, samples, args, loss_fn)
+                steps = rollout(agent, envs, args, device)
+                reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
+                batch = add_advantages(agent, steps, reward_normalizer(steps["reward"]), args)
+                scalars = update(agent, optimizer, batch, args, loss_fn)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
-                    agent.normalizer.update(batch["raw_obs"])
+                    agent.normalizer.update(steps["raw_obs"])
 
                 run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
 

@@ -72,7 +72,7 @@ class Args:
     temperature: Positive = 1.0
     """Divides the logits, in sampling and in training alike."""
     max_lag: Whole = 0
-    """Updates that a slow group may be carried over. 0 waits for every episode of a batch."""
+    """Iterations that a slow group may run late; its tokens are then off-policy. 0 waits for it."""
 
     lr: Positive = 1e-5
     """Adam's learning rate. Models of a billion parameters and more want about 1e-6."""
@@ -170,6 +170,15 @@ def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor
     return -torch.min(ratio * advantage, clipped * advantage)
 
 
+def kl_estimate(gap: Tensor, estimator: str) -> Tensor:
+    """KL(policy, reference) from one sample's `gap`, log policy - log reference.
+
+    k3 is unbiased in value, but its gradient is that of KL(reference, policy).
+    k2 is biased in value, and its gradient is the right one.
+    """
+    return gap.square() / 2 if estimator == "k2" else (-gap).clamp(max=20).expm1() + gap
+
+
 def token_loss(log_prob: Tensor, entropy: Tensor, batch: Batch, args: Args) -> Tensor:
     """The loss at each token, [N, T]."""
     # Padding is zeroed before exp, since masking afterwards would turn infinity into NaN.
@@ -178,7 +187,7 @@ def token_loss(log_prob: Tensor, entropy: Tensor, batch: Batch, args: Args) -> T
     loss = clipped_policy_loss(ratio, batch["advantage"], args.clip)
     if args.kl_coef and args.kl_in == "loss":
         gap = torch.where(batch["mask"], log_prob - batch["reference_log_prob"], 0)
-        loss = loss + args.kl_coef * gap.square() / 2  # k2: the gradient of KL(policy, reference)
+        loss = loss + args.kl_coef * kl_estimate(gap, "k2")
     return torch.where(batch["mask"], loss - args.entropy_coef * entropy, 0)
 
 
@@ -196,10 +205,10 @@ def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor
         "losses/approx_kl": ratio - 1 - log_ratio,
         "losses/clipfrac": ((ratio - 1).abs() > args.clip).float(),
     }
-    of_sampler = {"losses/entropy": -batch["old_log_prob"]}
+    of_sampler = {"losses/entropy": -batch["old_log_prob"]}  # estimated from the sampled tokens
     if args.kl_coef:
         gap = batch["old_log_prob"] - batch["reference_log_prob"]
-        of_sampler["losses/reference_kl"] = (-gap).clamp(max=20).expm1() + gap
+        of_sampler["losses/reference_kl"] = kl_estimate(gap, "k3")
     trained = batch["mask"] & has_gradient(batch, args)[:, None]  # other ratios may be unknown
     return {
         **{name: x[trained].sum() / trained.sum().clamp(min=1) for name, x in of_update.items()},
@@ -217,7 +226,7 @@ def rollout(policy: Policy, envs: TextEnvs, args: Args) -> list[Episode]:
 
 
 def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> tuple[Batch, bool]:
-    """What the loss needs from a rollout, and whether its rewards were all the same."""
+    """What the loss needs from a rollout, and whether no episode beat its baseline."""
     batch = stack_episodes(episodes, policy.device)  # reward [N]; old_log_prob, mask [N, T]
     reward, penalty = batch["reward"], torch.zeros_like(batch["old_log_prob"])
     if args.kl_coef:
@@ -274,7 +283,8 @@ def update(
             ratio_errors.append((log_ratio * minibatch["fresh"]).abs().max())
 
     scalars = {name: sum(step[name].item() for step in steps) / len(steps) for name in steps[0]}
-    # At the first step no weight had moved since sampling, so every fresh ratio must have been 1.
+    # At the first step no weight had moved since sampling, so every ratio must have been 1.
+    # Under --max-lag, that holds only for the `fresh` tokens, which the present weights drew.
     return scalars | {"checks/ratio_error": ratio_errors[0].item()}
 
 

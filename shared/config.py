@@ -26,6 +26,7 @@ ADJUSTABLE |= {"iterations", "eval_data", "eval_every", "checkpoint_every", "pre
 ADJUSTABLE |= {"micro_batch_tokens", "sample_batch", "activation_checkpointing", "concurrent_envs"}
 ADJUSTABLE |= {"host", "port", "env_timeout", "client_wait"}
 ADJUSTABLE |= {"env_servers", "episode_timeout", "env_retries", "micro_batch_size"}
+ADJUSTABLE |= {"skip_zero_gradients"}
 # These files may have moved. The checkpoint verifies their contents.
 ADJUSTABLE |= {"model", "data", "demos", "normalization", "tokenizer"}
 
