@@ -2,10 +2,12 @@
 their own: see docs/pi05.md.
 """
 
+import gc
 import importlib.util
 import json
 import os
 import tempfile
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,8 @@ CAMERAS = {"image": "agentview_image", "image2": "robot0_eye_in_hand_image"}
 IDLE_STEPS, IDLE = 10, [0, 0, 0, 0, 0, 0, -1]  # with the gripper open, while objects settle
 FOLDERS = {"benchmark_root": "", "bddl_files": "bddl_files", "init_states": "init_files"}
 FOLDERS |= {"datasets": "../datasets", "assets": "assets"}
+
+OPEN: "weakref.WeakSet[Libero]" = weakref.WeakSet()
 
 
 def import_libero() -> Path:
@@ -61,9 +65,9 @@ def axis_angle(quaternion: np.ndarray) -> np.ndarray:
 
 
 class Libero(gym.Env):
-    """Episodes go through the chosen tasks' fixed initial states in order, from a seeded place.
+    """The chosen tasks take turns, and go through their fixed initial states from a seeded place.
 
-    So 50 episodes of one task meet each of its states once. Success pays 1 and ends the episode.
+    So 50 episodes a task meet each state once. Success pays 1 and ends the episode.
     """
 
     suite: str
@@ -74,6 +78,11 @@ class Libero(gym.Env):
         self, task: int | list[int] | None = None, time_limit: int | None = None, size: int = 256
     ) -> None:
         """`task` counts from 0, and the default is all of the suite. `size` is the pictures'."""
+        require(
+            not any(other.sim for other in OPEN),  # robosuite would draw one's scene for the other
+            "LIBERO draws wrong pictures with two scenes in a process. Leave out --num-envs, and "
+            "start one client for each environment.",
+        )
         root = import_libero()
         self.tasks = importlib.import_module("libero.libero.benchmark").get_benchmark(self.suite)()
         every = list(range(self.tasks.get_num_tasks()))
@@ -83,7 +92,8 @@ class Libero(gym.Env):
             f"{self.suite} has tasks 0 to {every[-1]}, not {task}.",
         )
         check_assets(root)
-        self.starts = [(n, state) for n in chosen for state in self.tasks.get_task_init_states(n)]
+        rounds = zip(*map(self.tasks.get_task_init_states, chosen), strict=False)
+        self.starts = [start for states in rounds for start in zip(chosen, states, strict=True)]
         self.time_limit, self.size = time_limit or self.usual_limit, size
         picture = spaces.Box(0, 255, (size, size, 3), np.uint8)
         self.observation_space = spaces.Dict(
@@ -95,6 +105,7 @@ class Libero(gym.Env):
         )
         self.sim: Any = None
         self.position = 0
+        OPEN.add(self)
         self.load(chosen[0])  # so that a broken installation shows before a trainer is dialled
 
     def load(self, task: int) -> None:
@@ -154,6 +165,7 @@ class Libero(gym.Env):
         with suppress(AttributeError):  # none is open
             self.sim.close()
         self.sim = None
+        gc.collect()  # its OpenGL context must go before the next one is made
 
 
 class Spatial(Libero):

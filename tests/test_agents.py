@@ -84,6 +84,13 @@ def test_code_reads_the_data_sets(content, reply):
     assert outcome(env.step(f"\\boxed{{{reply}}}")) == (1, True)
 
 
+def test_two_roots_are_not_a_decimal():
+    need("code")
+    env = Code(write("rows.jsonl", [{"question": "Q?", "answer": "3,5"}]), holdout=0)
+    env.reset(seed=0)
+    assert [env.step(f"\\boxed{{{x}}}")[4]["success"] for x in ("3.5", "5, 3")] == [False, True]
+
+
 @pytest.mark.parametrize("bwrap", [None, "#!/bin/sh\necho no namespaces; exit 1"])
 def test_code_refuses_to_start_without_a_sandbox(bwrap, tmp_path, monkeypatch):
     need("code")
@@ -215,7 +222,7 @@ def test_vlm_qa_reads_infoseek():
     wiki = write("wiki.jsonl", [{"wikipedia_title": "Tower", "wikipedia_content": "It is tall."}])
     options = {"holdout": 0, "corpus": wiki, "encoder": tiny_encoder("e5", ["tall"])}
     env = vlm_qa.VlmQa(write("rows.jsonl", [row]), images="oven", **options)
-    for given, right in [("Three hundred", 1), ("about 312.5 m", 1), ("331", 0), ("1, 280", 0)]:
+    for given, right in [("Three hundred", 1), ("about 312.5 m", 1), ("30.0", 0), ("1, 280", 0)]:
         assert env.reset(seed=0)[0][1]["content"][0]["image"].size == (30, 20)
         assert outcome(env.step(call("answer", text=given))) == (0.8 * right, right)
     with pytest.raises(UserError, match=r"rows.jsonl, line 1: no image oven_001"):

@@ -19,6 +19,7 @@ from algos import reinforce_pp_llm as reinforce
 from shared.errors import UserError
 from shared.language import loading
 from shared.language.chat import Chat
+from shared.language.classes import catalogue
 from shared.language.policy import Policy
 from shared.language.rollouts import TextEnvs
 from shared.language.transcripts import as_lines
@@ -152,6 +153,14 @@ def test_mixed_environments_get_the_options_they_accept(tiny, capsys):
 def test_training_data_is_never_reported_as_held_out(tiny):
     run_main(grpo, *flags(tiny("qwen2"), "--env", "toy_tasks:NoSplit", "--data", "notes"))
     assert not [name for row in rows("run") for name in row if name.startswith("eval/")]
+
+
+def test_an_agent_that_holds_nothing_out_is_not_validated():
+    def held_out(**settings):
+        return catalogue(grpo.Args(env=["search"], **settings))["held_out"]
+
+    assert held_out() and held_out(env_kwargs={"holdout": 0}, eval_data="test.jsonl")
+    assert not held_out(env_kwargs={"holdout": 0})
 
 
 def test_lora_in_bf16(tiny):

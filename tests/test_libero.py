@@ -91,14 +91,19 @@ def test_an_episode_as_the_trainer_gets_it(home, suite, limit):
         waited["info"]["plainrl_steps"] == limit and waited["truncated"] and not waited["rewards"]
     )
     assert won["terminated"] and won["rewards"] == 1 and won["info"]["episode"]["s"]
+    with pytest.raises(UserError, match="one client for each"):
+        libero.Goal()
+    envs.close()
 
 
 @needs_libero
-def test_a_round_of_episodes_meets_each_initial_state_of_each_task_once(home):
+def test_a_round_of_episodes_meets_each_initial_state_of_each_task_once(home, monkeypatch):
     env, met = libero.Spatial(task=[2, 5], size=2), []
+    monkeypatch.setattr(libero, "gc", SimpleNamespace(collect=int))  # slow beside transformers
     for seed in [7, *[None] * 99, 7]:
         met.append((env.reset(seed=seed)[0]["task"], env.sim.state.tobytes()))
-    assert len(set(met)) == 100 and met[0] == met[-1] and len({task for task, _ in met}) == 2
+    assert len(set(met)) == 100 and met[0] == met[-1] and met[0][0] != met[1][0]
+    env.close()
     with pytest.raises(UserError, match="tasks 0 to 9, not 10"):
         libero.Spatial(task=10)
 

@@ -150,6 +150,7 @@ def as_lerobot(model, monkeypatch, edit=lambda weights: None):
     network, weights = files.load_network(model), {}
     both_halves = "model.paligemma_with_expert."
     names = {"model.vlm.language_model.embed_tokens.": f"{both_halves}paligemma.lm_head."}
+    names |= {"model.vlm.vision_tower.": f"{both_halves}paligemma.model.vision_tower.vision_model."}
     names |= {"model.vlm.": f"{both_halves}paligemma.model."}
     names |= {"model.dit.": f"{both_halves}gemma_expert.model.", "embed_action_time.": "model."}
     names |= {"": "model."}
@@ -204,6 +205,13 @@ def test_loading_is_strict(model, monkeypatch, fault, edit):
     as_lerobot(model, monkeypatch, edit)
     with pytest.raises(UserError, match=f"1 {fault} weights"):
         files.load_network("theirs")
+
+
+def test_a_damaged_normaliser_is_named(model, monkeypatch):
+    as_lerobot(model, monkeypatch)
+    Path("theirs/stats.safetensors").write_text("a pointer to a large file")
+    with pytest.raises(UserError, match="Cannot read the normaliser"):
+        files.load_processor("theirs", model, None)
 
 
 def test_the_defaults_are_the_recipe_and_the_siblings_agree():

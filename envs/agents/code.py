@@ -45,10 +45,10 @@ def problem_of(row: Row) -> tuple[str, str]:
     return question_of(row), (final.replace(",", "") if marked else final).strip()
 
 
-def spellings(answer: str) -> list[str]:
+def spellings(answer: str, decimal_comma: bool) -> list[str]:
     """As LaTeX, and as the number that a spreadsheet means by 1e-05, 1 200 or 2,5."""
     digits = re.sub(r"(?<=\d) (?=\d{3}\b)", "", ordinary(answer))
-    numbers = [as_number(digits), as_number(digits.replace(",", ".", 1))]
+    numbers = [as_number(digits), as_number(digits.replace(",", ".", int(decimal_comma)))]
     return [answer.strip("$"), *[str(x) for x in numbers if x is not None][:1]]
 
 
@@ -73,6 +73,8 @@ class Code:
     ) -> None:
         require(type(seconds) in (int, float) and seconds > 0, "seconds must be above 0.")
         self.problems, self.seconds, self.guided = load(data, split, holdout), seconds, guided
+        # Outside a spreadsheet, 3,5 is a list of two answers.
+        self.decimal_comma = not str(data).lower().endswith((".json", ".jsonl", ".parquet"))
         self.math = import_extra("math_verify", "code")
         self.sandboxed = sandbox_works(optional=risk_my_files_and_network is True)
 
@@ -96,7 +98,9 @@ class Code:
             output = run_python(block[1], self.seconds, self.sandboxed)
             return observe(output or "The code printed nothing.")
         expected = [
-            x for way in spellings(self.answer) for x in self.math.parse(f"\\boxed{{{way}}}")
+            x
+            for way in spellings(self.answer, self.decimal_comma)
+            for x in self.math.parse(f"\\boxed{{{way}}}")
         ]
         right = self.math.verify(expected, self.math.parse(reply))
         return finish((1.0 if right else 0.1) if self.ran_code else 0.0, success=right)

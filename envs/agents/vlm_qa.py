@@ -99,7 +99,7 @@ class VlmQa(Search):
 
     def score(self, given: str) -> Step:
         overlap = max((f1(given, answer) for answer in self.answers), default=0.0)
-        numbers = re.findall(r"-?\d+(?:\.\d+)?", given.replace(",", ""))
-        if len(numbers) == 1 and any(low <= float(numbers[0]) <= high for low, high in self.ranges):
-            overlap = 1.0
+        numbers = [float(x) for x in re.findall(r"-?\d+(?:\.\d+)?", given.replace(",", ""))]
+        if self.ranges and numbers:  # F1 drops signs and points, and would take 30.0 for 300
+            overlap = float(len(numbers) == 1 and any(a <= numbers[0] <= b for a, b in self.ranges))
         return finish(0.2 * self.searched + 0.8 * overlap, success=overlap == 1)

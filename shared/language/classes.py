@@ -82,10 +82,12 @@ def catalogue(args: Any) -> dict[str, Any]:
     """All that a trainer needs to know of its classes. A server sends this in place of them."""
     classes = {name: find_class(name) for name in args.env}
     splits = all("split" in inspect.signature(x).parameters for x in classes.values())
+    splits = splits and args.env_kwargs.get("holdout") != 0  # the agents then hold nothing out
+    whole = args.data or args.env_kwargs.get("holdout") == 0
     return {
         "limits": {name: limits_of(env_class) for name, env_class in classes.items()},
         "options": json.dumps(args.env_kwargs, sort_keys=True),
         "data": data_identity(args.data),
         "eval_data": data_identity(args.eval_data),
-        "held_out": bool(splits or args.eval_data or not args.data),
+        "held_out": bool(splits or args.eval_data or not whole),
     }

@@ -42,13 +42,20 @@ def read_json(path: str | None) -> dict[str, Any]:
 
 def read_config(model: str) -> PI05Config:
     settings = read_json(find_file(model, "config.json"))
-    if settings.get("model_type") == "pi05":
+    if settings.get("model_type") != "pi05":
+        settings = lerobot_settings(model, settings)
+    try:
         return PI05Config.from_dict(settings)
+    except Exception as error:  # its checks raise classes of their own
+        raise UserError(f"{model} has a faulty config.json ({describe(error)[:300]}).") from error
+
+
+def lerobot_settings(model: str, settings: dict[str, Any]) -> dict[str, Any]:
     require(settings.get("type") == "pi05", f"--model {model} has no config.json of a pi0.5.")
     usual = {"paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m"}
     for name, value in (usual | {"use_relative_actions": False}).items():
         require(settings.get(name, value) == value, f"{model}: only {name}={value} is supported.")
-    return PI05Config(**{name: settings[name] for name in LEROBOT_SETTINGS if name in settings})
+    return {name: settings[name] for name in LEROBOT_SETTINGS if name in settings}
 
 
 def lerobot_statistics(model: str) -> dict[str, Any]:
@@ -75,7 +82,10 @@ def lerobot_statistics(model: str) -> dict[str, Any]:
 def load_processor(model: str, tokenizer: str | None, normalization: str | None) -> Processor:
     own = model if find_file(model, "tokenizer_config.json") else LEROBOT_TOKENIZER
     statistics = read_json(normalization or find_file(model, "processor_config.json"))
-    statistics = statistics or lerobot_statistics(model)
+    try:
+        statistics = statistics or lerobot_statistics(model)
+    except (SafetensorError, LookupError, AttributeError) as error:
+        raise UserError(f"Cannot read the normaliser of {model} ({describe(error)}).") from error
     try:
         words = AutoTokenizer.from_pretrained(tokenizer or own)
     except (OSError, ValueError) as error:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from shared.errors import EnvironmentsGone
 from shared.pi05.robots import Robots
 from shared.run import Run, load_trained
 
@@ -31,6 +32,11 @@ class Pi05Run(Run):
                 f"(once {self.least_loss:.3g}) and losses/clipfrac {clipped:.2f}. Lower --lr.",
                 file=sys.stderr,
             )
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        super().__exit__(kind, error, trace)
+        if isinstance(error, EnvironmentsGone):
+            self.envs.model.save_pretrained(self.folder / "model")
 
     def finish(self) -> None:
         self.end(f"Finished. from_pretrained loads the model from {self.folder / 'model'}")
