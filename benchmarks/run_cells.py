@@ -105,7 +105,7 @@ def main(
     extra: str = "",
     source: Path = cells.SOURCE,
 ) -> None:
-    """`patterns` are cells' ids. `extra` holds training flags that change no result."""
+    """`patterns` are cells' ids. Add flags that change no result as --extra="--env-workers 1"."""
     content = cells.read(source)
     ids = [cell["id"] for cell in cells.all_cells(content)]
     for pattern in patterns:
