@@ -45,12 +45,22 @@ RECIPES = {
         eval_episodes=200,
         tuning="--gamma 0.97 --gae-lambda 0.85 --lr 5e-4",
     ),
+    "Square": Recipe(
+        demos=40,
+        noise=0.1,
+        clone="--total-steps 6000 --hidden-size 128",
+        time_limit=200,
+        eval_limit=200,
+        steps=20_480,
+        eval_episodes=50,
+        tuning="--gamma 0.99 --gae-lambda 0.9 --lr 1e-4",
+    ),
 }
 TUNING = "--num-steps 256 --minibatch-size 256 --epochs 5 --critic-warmup 3"
 OWN_FLAGS = {
     "ppo": "",
     "fpo": "--clip 0.05",
-    "dppo-flow": "--finetune-steps 4",
+    "dppo-flow": "--finetune-steps 4 --noise-level 0.4",
     "dppo-diffusion": "--finetune-steps 4",
 }
 PYTHON = Path(os.environ.get("ROBOMIMIC_PYTHON", ROOT / ".venv-robomimic/bin/python"))
