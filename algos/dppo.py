@@ -101,7 +101,7 @@ class Args:
     """Denoise by DDPM, or by a stochastic version of a flow."""
     denoise_steps: Count = 4
     """Steps from noise to an action."""
-    finetune_steps: Count | None = None
+    trained_denoise_steps: Count | None = None
     """Train only this many last steps. Default: all, or half of them with --init-from."""
     min_std: Positive = 0.1
     """The least noise that a denoising step adds."""
@@ -204,7 +204,7 @@ class Agent(nn.Module):
     def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
         super().__init__()
         self.chunk_shape, self.denoise_steps = (args.horizon, action_size), args.denoise_steps
-        self.frozen_steps = args.denoise_steps - (args.finetune_steps or args.denoise_steps)
+        self.frozen_steps = args.denoise_steps - (args.trained_denoise_steps or args.denoise_steps)
         self.flow, self.min_std = args.policy == "flow", args.min_std
         schedule = (
             flow_schedule(args.denoise_steps, args.noise_level)
@@ -471,10 +471,10 @@ def update(
 
 def main(args: Args) -> None:
     default = math.ceil(args.denoise_steps / 2) if args.init_from else args.denoise_steps
-    args.finetune_steps = args.finetune_steps or default
+    args.trained_denoise_steps = args.trained_denoise_steps or default
     require(
-        args.finetune_steps <= args.denoise_steps,
-        f"--finetune-steps {args.finetune_steps} exceeds --denoise-steps {args.denoise_steps}.",
+        args.trained_denoise_steps <= args.denoise_steps,
+        f"--trained-denoise-steps exceeds --denoise-steps {args.denoise_steps}.",
     )
     args.replan = check_chunks(args)
     iterations = count_iterations(args, args.replan)

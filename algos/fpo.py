@@ -100,7 +100,7 @@ class Args:
     """Which prediction's squared error the loss is: the papers' epsilon and u modes."""
     per_sample_ratio: bool = True
     """FPO++: a ratio for each noise draw, instead of one from their mean loss."""
-    asymmetric: bool = True
+    asymmetric_clip: bool = True
     """FPO++: for negative advantages, pull the ratio back instead of clipping it."""
 
     init_from: str | None = None
@@ -291,7 +291,7 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     value = agent.value(minibatch["obs"])  # [B]
 
     advantage = minibatch["advantage"].unsqueeze(-1)
-    actor_loss = clipped_policy_loss(ratio, advantage, args.clip, args.asymmetric)
+    actor_loss = clipped_policy_loss(ratio, advantage, args.clip, args.asymmetric_clip)
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
     loss = actor_loss + args.value_coef * critic_loss
     return loss, {"log_ratio": log_ratio, "policy_loss": actor_loss, "value_loss": critic_loss}

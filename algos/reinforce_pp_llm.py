@@ -59,7 +59,7 @@ class Args:
     """Problems in a batch."""
     group_size: Count = 1
     """Episodes on each problem."""
-    minibatches: Count = 1
+    num_minibatches: Count = 1
     """Optimiser steps in one pass over a batch."""
     epochs: Count = 1
     """Passes over each batch."""
@@ -116,7 +116,7 @@ class Args:
     """PyTorch's CPU threads. Default: all cores."""
     micro_batch_tokens: Count = 1024
     """Tokens in one forward pass. Changes memory and speed, never the gradient."""
-    sample_batch: Count = 128
+    sample_batch_size: Count = 128
     """Episodes sampled at once, on each rank."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
@@ -273,7 +273,7 @@ def update(
 ) -> dict[str, float]:
     steps, ratio_errors = [], []
     for _ in range(args.epochs):
-        for chosen, minibatch in minibatches(episodes, batch, args.minibatches):
+        for chosen, minibatch in minibatches(episodes, batch, args.num_minibatches):
             log_ratio = backward(policy, chosen, minibatch, args)
             grad_norm = policy.clip_gradients(args.max_grad_norm)
             if has_gradient(minibatch, args).any():  # else Adam would move on momentum alone
@@ -294,7 +294,7 @@ def update(
 def main(args: Args) -> None:
     compared = args.group_size if args.group_baseline else args.prompts * args.group_size
     require(compared > 1, "A baseline needs two episodes to compare. Raise --group-size.")
-    require(args.prompts % args.minibatches == 0, "--minibatches must divide --prompts.")
+    require(args.prompts % args.num_minibatches == 0, "--num-minibatches must divide --prompts.")
     device = setup(args)
     with TextEnvs(args) as envs:
         policy = Policy(args, envs.chat, device, reference=args.kl_coef > 0 and not args.eval)

@@ -16,14 +16,14 @@ MODELS = {  # parameters, layers, hidden size, MLP size, key-value heads x head 
 VOCABULARY, LOGITS_BYTES = 152_064, 4 * 4 * 2**25  # four float32 copies of one chunk
 
 
-def main(tokens: int = 4096, sample_batch: int = 32) -> None:
+def main(tokens: int = 4096, sample_batch_size: int = 32) -> None:
     """`tokens` is both the length of an episode and --micro-batch-tokens."""
     table = []
     for name, (parameters, layers, hidden, mlp, kv) in MODELS.items():
         for gpus in (1, 4, 8):
             trained = 16 * parameters / gpus  # float32 weights, gradients and Adam's two moments
             copies = 2 * 2 * parameters  # in bf16: the reference, and the weights that sample
-            cache = 2 * sample_batch * tokens * layers * 2 * kv * 2  # twice, as turns change
+            cache = 2 * sample_batch_size * tokens * layers * 2 * kv * 2  # twice, as turns change
             one_layer = tokens * (2 * 4 * mlp + 4 * 8 * hidden)
             embeddings = 2 * VOCABULARY * hidden * (2 + 4) * (gpus > 1)  # gathered, and gradient
             update = tokens * layers * hidden * 4 + one_layer + LOGITS_BYTES + embeddings

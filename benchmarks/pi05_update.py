@@ -120,7 +120,9 @@ def main(factor: int = 8, size: int = 2, repeats: int = 3, save: Path | None = N
     warn_if_busy()
     torch.manual_seed(0)
     network, scripts = narrowed(factor), (fpo_pi05, dppo_pi05)
-    results = [timed(x, network, size, repeats) | {"calculated_gb": memory(x)} for x in scripts]
+    results: list[Any] = [
+        timed(x, network, size, repeats) | {"calculated_gb": memory(x)} for x in scripts
+    ]
     print_table(
         ["Script", "Plain, s", "Ours, s", "Faster by", "Gradients differ by"],
         [

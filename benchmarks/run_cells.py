@@ -49,7 +49,8 @@ def execute(command: dict[str, Any], seed: int, pythons: dict[str, Any], *more: 
         with socket.create_server(("127.0.0.1", 0)) as spare:
             lines = [[*line, "--port", str(spare.getsockname()[1])] for line in lines]
     with ExitStack() as stack:
-        output, processes = stack.enter_context(tempfile.TemporaryFile("w+")), []
+        output = stack.enter_context(tempfile.TemporaryFile("w+"))
+        processes: list[subprocess.Popen] = []
         for line in lines:
             process = subprocess.Popen(line, stdout=subprocess.DEVNULL if processes else output)
             processes.append(stack.enter_context(process))

@@ -23,7 +23,12 @@ PER_CALL = {"run_dir", "resume", "eval", "video", "save_demos"}
 ADJUSTABLE = PER_CALL | {"lr", "critic_lr", "total_steps", "fast_path", "wandb_project"}
 ADJUSTABLE |= {"device", "threads", "env_workers", "compile", "eval_episodes", "greedy"}
 ADJUSTABLE |= {"iterations", "eval_data", "eval_every", "checkpoint_every", "precision"}
-ADJUSTABLE |= {"micro_batch_tokens", "sample_batch", "activation_checkpointing", "concurrent_envs"}
+ADJUSTABLE |= {
+    "micro_batch_tokens",
+    "sample_batch_size",
+    "activation_checkpointing",
+    "concurrent_envs",
+}
 ADJUSTABLE |= {"host", "port", "env_timeout", "client_wait"}
 ADJUSTABLE |= {"env_servers", "episode_timeout", "env_retries", "micro_batch_size"}
 ADJUSTABLE |= {"skip_zero_gradients"}

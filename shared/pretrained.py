@@ -72,7 +72,7 @@ def load_pretrained(args: Any, envs: VectorEnv, agent: nn.Module) -> None:
     saved = state["agent"]
     fixed = list(SHAPE)
     if any(name.startswith("base.") for name in saved):  # two networks, sharing the steps out
-        fixed += ["denoise_steps", "finetune_steps"]
+        fixed += ["denoise_steps", "trained_denoise_steps"]
     elif ours == "diffusion":  # it knows only the noise levels of its own schedule
         fixed += ["denoise_steps"]
     for name in fixed:

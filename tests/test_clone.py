@@ -156,8 +156,8 @@ def test_a_fine_tuned_dppo_run_is_continued_with_both_its_networks():
     one, two = (checkpoint(name)["state"]["agent"] for name in ("one", "two"))
     assert not one["base.net.0.weight"].equal(one["actor.net.0.weight"])
     assert all(two[name].equal(x) for name, x in one.items() if not name.startswith("critic."))
-    for script, flags in [(fpo, []), (dppo, ["--finetune-steps", 1])]:
-        with pytest.raises(UserError, match="needs --finetune-steps"):
+    for script, flags in [(fpo, []), (dppo, ["--trained-denoise-steps", 1])]:
+        with pytest.raises(UserError, match="needs --trained-denoise-steps"):
             run_main(script, *short, "--init-from", "one", *flags)
 
 

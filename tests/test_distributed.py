@@ -32,7 +32,7 @@ def test_two_ranks_make_the_same_update_as_one(tiny):
         {"script": "grpo", **text, "kl_coef": 0.1, "epochs": 2, "activation_checkpointing": True},
         {"script": "grpo", **text, "micro_batch_tokens": 10_000},  # rank 1 has nothing to do
         {"script": "grpo", **text, "precision": "bf16", "activation_checkpointing": True},
-        {"script": "reinforce", **text, "lora_rank": 2, "minibatches": 3},
+        {"script": "reinforce", **text, "lora_rank": 2, "num_minibatches": 3},
         {"script": "reinforce", **vision, "micro_batch_tokens": 1, "entropy_coef": 0.1},
     ]
     torchrun("tests/two_ranks.py", json.dumps(cases))

@@ -120,20 +120,22 @@ def test_every_step_is_scored_with_the_noise_that_drew_it(policy):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("finetune_steps", [1, 2, None])
-def test_ratio_starts_at_one_and_the_base_stays_frozen(policy, finetune_steps):
-    args, agent, batch = collect(policy=policy, finetune_steps=finetune_steps, horizon=3, replan=2)
+@pytest.mark.parametrize("trained_denoise_steps", [1, 2, None])
+def test_ratio_starts_at_one_and_the_base_stays_frozen(policy, trained_denoise_steps):
+    args, agent, batch = collect(
+        policy=policy, trained_denoise_steps=trained_denoise_steps, horizon=3, replan=2
+    )
     before = {name: x.clone() for name, x in agent.state_dict().items()}
     optimizer = dppo.make_optimizer(agent)
     assert dppo.update(agent, optimizer, batch, args, dppo.dppo_loss)["checks/ratio_error"] < 1e-5
     moved = {
         name.split(".")[0] for name, x in agent.state_dict().items() if not x.equal(before[name])
     }
-    assert moved == {"actor", "critic"} and hasattr(agent, "base") == bool(finetune_steps)
+    assert moved == {"actor", "critic"} and hasattr(agent, "base") == bool(trained_denoise_steps)
 
 
 def test_only_the_last_steps_use_the_trained_network():
-    _, agent, _ = collect(policy="flow", denoise_steps=5, finetune_steps=2)
+    _, agent, _ = collect(policy="flow", denoise_steps=5, trained_denoise_steps=2)
     calls = []
     for name in ("base", "actor"):
         hook = lambda _, inputs, name=name: calls.append((name, round(inputs[2].item(), 3)))  # noqa: E731
@@ -144,7 +146,7 @@ def test_only_the_last_steps_use_the_trained_network():
 
 def test_earlier_steps_get_less_advantage_and_a_tighter_clip():
     settings = {"denoise_gamma": 0.5, "first_clip": 0.01, "clip": 0.2}
-    _, _, batch = collect(denoise_steps=5, finetune_steps=3, **settings)
+    _, _, batch = collect(denoise_steps=5, trained_denoise_steps=3, **settings)
     assert_close(batch["advantage"], batch["advantage"][:, -1:] * torch.tensor([0.25, 0.5, 1]))
     assert batch["advantage"][:, -1].std().item() == pytest.approx(1)
     assert batch["k"][7].tolist() == [2, 3, 4]
@@ -167,7 +169,9 @@ def test_each_denoising_step_is_a_sample_once_an_epoch():
 
 @pytest.mark.parametrize("network", ["actor", "base"])
 def test_a_reloaded_run_evaluates_with_both_networks(network, capsys):
-    sizes = "--num-envs 2 --num-steps 4 --minibatch-size 4 --total-steps 16 --finetune-steps 2"
+    sizes = (
+        "--num-envs 2 --num-steps 4 --minibatch-size 4 --total-steps 16 --trained-denoise-steps 2"
+    )
     run_main(dppo, "--env", "Pendulum", *sizes.split(), "--run-dir", "run")
     saved, scores = checkpoint("run"), []
     for _ in range(2):

@@ -56,7 +56,7 @@ def test_a_lost_episode_reaches_no_loss_baseline_or_mean(tiny, script, monkeypat
     monkeypatch.setattr(
         script, "add_advantages", lambda *a: seen.append(a[1]) or add_advantages(*a)
     )
-    logged = train(script, tiny, "Touchy", more=["--env-retries", 0, "--minibatches", 4])
+    logged = train(script, tiny, "Touchy", more=["--env-retries", 0, "--num-minibatches", 4])
     for row, episodes in zip(logged, seen, strict=True):
         assert len(episodes) == row["charts/episodes"] == 8 and max(e.reward for e in episodes) <= 2
         assert row["charts/episodic_return"] == sum(e.reward for e in episodes) / 8
@@ -145,7 +145,7 @@ def test_an_episode_has_a_time_limit_of_its_own(tiny):
 
 def test_one_slow_episode_does_not_hold_the_others_up(tiny):
     _, envs, policy = load_language(
-        grpo, tiny("qwen2"), env=["failing_tasks:Gated"], sample_batch=4
+        grpo, tiny("qwen2"), env=["failing_tasks:Gated"], sample_batch_size=4
     )
     shown = []
     envs.show_progress = shown.append
@@ -193,7 +193,7 @@ def test_a_carried_group_keeps_the_log_probabilities_it_was_sampled_with(tiny, s
 
 @pytest.mark.parametrize("lag", [1, 2])
 def test_a_group_that_grows_too_old_is_dropped_and_counted(tiny, lag):
-    more = ["--max-lag", lag, "--iterations", 4, "--prompts", 2, "--sample-batch", 6]
+    more = ["--max-lag", lag, "--iterations", 4, "--prompts", 2, "--sample-batch-size", 6]
     logged = train(grpo, tiny, "Gated", more=more)
     assert [row["charts/episodes"] for row in logged] == [6] * 4 and Path("held").exists()
     stale = [row["generate/stale_episodes"] for row in logged]

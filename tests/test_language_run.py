@@ -19,7 +19,7 @@ from algos import reinforce_pp_llm as reinforce
 from shared.errors import UserError
 from shared.language import loading
 from shared.language.chat import Chat
-from shared.language.classes import catalogue
+from shared.language.classes import catalogue, class_options
 from shared.language.policy import Policy
 from shared.language.rollouts import TextEnvs
 from shared.language.transcripts import as_lines
@@ -47,7 +47,7 @@ def test_credit_reaches_the_first_turn(tiny, script):
 
 @pytest.mark.parametrize(("script", "more"), [(grpo, ["--lora-rank", 2]), (reinforce, [])])
 def test_four_iterations_equal_two_and_two(tiny, script, more):
-    common = flags(tiny("gpt2"), "--kl-coef", 0.1, "--eval-every", 2, "--minibatches", 2, *more)
+    common = flags(tiny("gpt2"), "--kl-coef", 0.1, "--eval-every", 2, "--num-minibatches", 2, *more)
     run_main(script, *common, "--iterations", 4, "--run-dir", "whole")
     run_main(script, *common)
     run_main(script, "--resume", "--run-dir", "run", "--iterations", 4)
@@ -124,7 +124,7 @@ def test_a_batch_with_nothing_to_learn_is_a_normal_iteration(tiny, script, monke
 
 @both
 def test_several_optimiser_steps_a_batch(tiny, script):
-    run_main(script, *flags(tiny("qwen2"), "--minibatches", 2, "--epochs", 3, "--lr", 0.01))
+    run_main(script, *flags(tiny("qwen2"), "--num-minibatches", 2, "--epochs", 3, "--lr", 0.01))
     assert {int(x["step"]) for x in checkpoint("run")["state"]["optimizer"].values()} == {12}
     assert all(r["losses/clipfrac"] > 0 and r["checks/ratio_error"] < 1e-4 for r in rows("run"))
 
@@ -161,6 +161,8 @@ def test_an_agent_that_holds_nothing_out_is_not_validated():
 
     assert held_out() and held_out(env_kwargs={"holdout": 0}, eval_data="test.jsonl")
     assert not held_out(env_kwargs={"holdout": 0})
+    options = class_options(grpo.Args(env=["search"], data="a", eval_data="b"), "validation")
+    assert options == {"search": {"split": "validation", "holdout": 0, "data": "b"}}
 
 
 def test_lora_in_bf16(tiny):
@@ -180,7 +182,7 @@ def test_transcripts_stay_text():
     [
         (grpo, "--group-size 1", "at least 2"),
         (reinforce, "--group-size 1 --group-baseline", "two episodes"),
-        (grpo, "--minibatches 3", "must divide"),
+        (grpo, "--num-minibatches 3", "must divide"),
         (grpo, "--temperature 0", "above 0"),
         (grpo, "--env compar", "Did you mean compare"),
         (grpo, "--env-kwargs wings=2", "no option wings"),

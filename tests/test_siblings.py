@@ -105,7 +105,7 @@ def test_learning_from_nested_observations_and_wide_bounds(script, flags, capsys
         (fpo, "--horizon 4 --total-steps 2048", "less than one rollout"),
         (fpo, "--denoise-steps 1", "cannot explore"),
         (fpo, "--noise-draws 0", "at least 1"),
-        (dppo, "--denoise-steps 3 --finetune-steps 4", "exceeds --denoise-steps"),
+        (dppo, "--denoise-steps 3 --trained-denoise-steps 4", "exceeds --denoise-steps"),
         (dppo, "--min-std 0", "above 0"),
         (fpo, "--save-demos a.npz", "needs --eval"),
     ],

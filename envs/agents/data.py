@@ -64,7 +64,7 @@ def take_split(
     held = set(sorted(set(keys))[: math.ceil(holdout * len(set(keys)))])
     order = sorted(range(len(keys)), key=lambda i: hashlib.sha256(keys[i] + b"%d" % i).digest())
     mine = [problems[i] for i in order if not holdout or (keys[i] in held) == (split != "train")]
-    require(mine, "Too few problems to hold some out. Pass --eval-data and --env-kwargs holdout=0.")
+    require(mine, "Too few problems to hold some out. Pass --eval-data, or --env-kwargs holdout=0.")
     return mine
 
 

@@ -46,7 +46,8 @@ def class_options(args: Any, split: str) -> dict[str, dict[str, Any]]:
     for name in args.env:
         env_class = find_class(name)
         signature = inspect.signature(env_class)
-        kwargs = {k: v for k, v in {"split": split, **given}.items() if k in signature.parameters}
+        offered = {"split": split, **({"holdout": 0} if args.eval_data else {}), **given}
+        kwargs = {k: v for k, v in offered.items() if k in signature.parameters}
         if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
             kwargs |= given
         try:

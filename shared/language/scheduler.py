@@ -88,7 +88,7 @@ class Scheduler:
         now, left = time.monotonic(), []
         wanted = {job.group.task for job in self.waiting}
         for job in self.waiting:
-            due = job.not_before <= now and len(self.playing) < self.args.sample_batch
+            due = job.not_before <= now and len(self.playing) < self.args.sample_batch_size
             if due and (slot := self.pool.take(job.group.task, job.avoid, wanted)):
                 job.episode = Episode(env=job.group.task.name, problem=job.group.number)
                 job.slot, job.call = slot, slot.reset(job.group.task, job.group.seed)
