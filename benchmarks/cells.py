@@ -65,9 +65,9 @@ def figure(cell: Cell) -> str:
 
 
 def verdict(cell: Cell) -> str:
-    """Says so if runs gained no more than CLEAR_GAIN, or stayed under the cell's `floor`."""
-    runs = cell["runs"]
-    bars = [run["before"] + CLEAR_GAIN if "before" in run else cell["floor"] for run in runs]
+    """Says so if runs gained less than the cell's `clear_gain`, or stayed under its `floor`."""
+    runs, gain = cell["runs"], cell.get("clear_gain", CLEAR_GAIN)
+    bars = [run["before"] + gain if "before" in run else cell["floor"] for run in runs]
     failed = sum(run["final"] < bar - 1e-9 for run, bar in zip(runs, bars, strict=True))
     if failed == len(runs):
         return "did not learn" if runs else ""
