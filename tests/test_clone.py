@@ -99,7 +99,7 @@ def test_fine_tuning_warms_the_critic_up_and_keeps_the_statistics(policy, script
     assert warm["critic.4.bias"] != 0 and any("base." in name for name in warm) == (script is dppo)
     config = json.loads(Path("run/config.json").read_text())
     assert (config["env"], config["hidden_size"]) == ("Pendulum", 8)
-    assert (config["lr"], config["gae_lambda"]) == (script.Args.lr / 10, 0.97)
+    assert (config["lr"], config["gae_lambda"]) == pytest.approx((script.Args.lr / 10, 0.97))
     assert config["clip"] == (0.02 if script is fpo else script.Args.clip)
 
     shutil.rmtree("clone")

@@ -62,7 +62,8 @@ def test_every_listed_command_parses(name):
             _, first, *flags = shlex.split(cells.filled(line, 1))
             path = flags.pop(0) if first == "-m" else first.removesuffix(".py").replace("/", ".")
             module = importlib.import_module(path.removeprefix("benchmarks."))
-            if not hasattr(module, "Args"):  # its flags are a function's parameters
+            if getattr(getattr(module, "Args", None), "__module__", "") != module.__name__:
+                # Its flags are a function's parameters.
                 takes = inspect.signature(getattr(module, "warm_start", None) or module.main)
                 takes.bind(**{flag[2:].replace("-", "_"): 0 for flag in flags[::2]})
             else:
