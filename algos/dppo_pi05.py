@@ -130,7 +130,11 @@ class Args:
 
 
 class Agent(nn.Module):
-    """The actor is pi0.5's expert. The critic sees the mean of the backbone's last outputs."""
+    """The actor is pi0.5's expert. It predicts the velocity, noise - action, from a `prefix`.
+
+    That is what the backbone made of an observation: the keys and values that the expert attends
+    to, and `features`, the mean of its last outputs, which is all that the critic sees.
+    """
 
     def __init__(self, model: Pi05, action_size: int, args: Args) -> None:
         super().__init__()

@@ -109,6 +109,7 @@ class Args:
     """With --init-from, the first iterations, in which only the critic learns."""
     # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
     # so advantages lean on the observed rewards instead.
+    # The usual clip would let a cloned gait drift apart.
     finetune_defaults: ClassVar = {"lr": 1.5e-4, "gae_lambda": 0.97, "clip": 0.02}
 
     run_dir: str | None = None

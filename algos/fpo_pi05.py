@@ -128,7 +128,11 @@ class Args:
 
 
 class Agent(nn.Module):
-    """The actor is pi0.5's expert. The critic sees the mean of the backbone's last outputs."""
+    """The actor is pi0.5's expert. It predicts the velocity, noise - action, from a `prefix`.
+
+    That is what the backbone made of an observation: the keys and values that the expert attends
+    to, and `features`, the mean of its last outputs, which is all that the critic sees.
+    """
 
     def __init__(self, model: Pi05, action_size: int, args: Args) -> None:
         super().__init__()
@@ -192,9 +196,8 @@ def flow_loss(agent: Agent, prefix: Prefix, batch: Batch) -> Tensor:
     t, executed = batch["time"][..., None, None], batch["executed"][:, None]  # [B, 1, R]
     # On the straight line from the action to the noise, the velocity is their difference.
     velocity = agent.actor(prefix, t * noise + (1 - t) * action, batch["time"])
-    error = 2 * nn.functional.huber_loss(
-        velocity, noise - action, reduction="none"
-    )  # the square, up to 1
+    # The squared error up to 1, and a straight line beyond, so that outliers count for less.
+    error = 2 * nn.functional.huber_loss(velocity, noise - action, reduction="none")
     # Padding and steps that were never executed earned nothing, and are most of the chunk.
     error = error[:, :, : executed.shape[-1], : agent.action_size]
     return (error.mean(-1) * executed).sum(-1)
@@ -248,9 +251,8 @@ def rollout(agent: Agent, envs: Robots, args: Args, device: torch.device) -> Bat
         # Drawn once and kept: with fresh draws, the old and the new loss would differ by chance.
         outcome["time"] = torch.rand(args.num_envs, args.noise_draws, device=device)
         outcome["noise"] = torch.randn(*outcome["time"].shape, *action.shape[1:], device=device)
-        buffer.add(
-            **obs, **outcome, features=prefix.features, old_loss=flow_loss(agent, prefix, outcome)
-        )
+        old_loss = flow_loss(agent, prefix, outcome)
+        buffer.add(**obs, **outcome, features=prefix.features, old_loss=old_loss)
     return buffer.stack(device)  # [T, N, ...]
 
 
