@@ -11,7 +11,7 @@ Shapes: B samples in a minibatch, O observation size, H steps in a chunk, A acti
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from algos import dppo, fpo, ppo_mujoco
 from shared.buffers import Batch, check_chunks
 from shared.cli import launch
-from shared.demos import DemoSet
+from shared.demos import CloneFlags, Demonstrations
 from shared.errors import require
 from shared.evaluation import evaluate
-from shared.flags import Count, Kwargs, Port, Positive, Seconds
-from shared.hardware import setup
+from shared.flags import Adjustable, Count, Positive
+from shared.hardware import init_torch
 from shared.make_envs import make_envs
 from shared.run import Run
 
@@ -32,25 +32,14 @@ STEPS_PER_ITERATION = 100  # optimiser steps between rows of the logs
 
 
 @dataclass
-class Args:
-    demos: str | None = None
-    """A robomimic HDF5 file or a DPPO npz file, such as --eval --save-demos writes."""
-    normalization: str | None = None
-    """The ranges an npz was scaled by, or none. Default: in it, or normalization.npz beside it."""
-    obs_keys: list[str] = field(default_factory=list)
-    """The HDF5 observations to join, in order. Default: the environment's, or robomimic's."""
-    env: str | None = None
-    """The environment, for its action bounds and for --eval. Default: the one the file names."""
-    env_kwargs: Kwargs = field(default_factory=dict)
-    """Options for the environment, as key=value pairs or a JSON object."""
-    seed: int = 1
-    """Seeds the network and the minibatches."""
+class Args(CloneFlags):
+    """The algorithm's settings. --demos, --env, the run folder and the hardware are inherited."""
 
-    total_steps: Count = 10_000
+    total_steps: Adjustable[Count] = 10_000
     """Optimiser steps to train for."""
     minibatch_size: Count = 256
     """Samples in one optimiser step."""
-    lr: Positive = 3e-3
+    lr: Adjustable[Positive] = 3e-3
     """Adam's first learning rate. It falls to zero along a cosine."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this length."""
@@ -67,37 +56,6 @@ class Args:
     """Steps from noise to an action."""
     gaussian_floor: Positive = 0.1
     """The least standard deviation of a Gaussian policy, which fine-tuning needs to explore."""
-
-    run_dir: str | None = None
-    """The run folder. Default: a new one under runs/."""
-    resume: bool = False
-    """Continue the run in --run-dir."""
-    eval: bool = False
-    """Score the run in --run-dir instead of training."""
-    eval_episodes: Count = 10
-    """Episodes that --eval plays."""
-    greedy: bool = True
-    """With --eval, act without noise instead of sampling."""
-    video: bool = False
-    """With --eval, film the first episode."""
-    save_demos: str | None = None
-    """With --eval, record the episodes in this .npz or .hdf5 file."""
-    wandb_project: str | None = None
-    """Mirror the metrics to this Weights & Biases project."""
-
-    device: str = "auto"
-    """cpu, cuda or cuda:N. auto takes CUDA if present."""
-    threads: Count = 1
-    """PyTorch's CPU threads. Networks this small gain little from more."""
-
-    host: str = "127.0.0.1"
-    """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
-    port: Port = 8000
-    """With --env remote, the port that clients dial."""
-    env_timeout: Seconds = 60.0
-    """Seconds that a client may take over one decision before it counts as frozen."""
-    client_wait: Seconds = 300.0
-    """Seconds to wait for a lost client's replacement, before saving and stopping."""
 
 
 # ---- Networks ----
@@ -146,7 +104,7 @@ def velocity_error(actor: nn.Module, obs: Tensor, minibatch: Batch, t: Tensor) -
 
 
 def update(
-    agent: Any, optimizer: torch.optim.Optimizer, demos: DemoSet, steps: range, args: Args
+    agent: Any, optimizer: torch.optim.Optimizer, demos: Demonstrations, steps: range, args: Args
 ) -> dict[str, float]:
     loss_fn: Any = {"gaussian": gaussian_loss, "flow": flow_loss, "diffusion": diffusion_loss}
     parameters, losses = list(agent.parameters()), []
@@ -170,7 +128,7 @@ def update(
 
 def main(args: Args) -> None:
     check_chunks(args)
-    device = setup(args)
+    device = init_torch(args)
     if args.eval:
         require(args.env, "The demonstrations named no environment to play in. Pass --env.")
         with make_envs(args) as envs:
@@ -178,16 +136,19 @@ def main(args: Args) -> None:
             evaluate(args, envs, agent)
         return
 
-    demos = DemoSet(args, device)
+    demos = Demonstrations(args, device)
+    args = replace(args, env=demos.env, env_kwargs=demos.env_kwargs)  # the file may name them
     agent = make_agent(demos.obs_size, demos.action_size, demos.discrete, args).to(device)
     agent.normalizer.update(demos.columns["raw_obs"])
+    agent.normalizer.unscale_constant_features()
     optimizer = torch.optim.Adam(agent.parameters(), args.lr, fused=True)
     iterations = math.ceil(args.total_steps / STEPS_PER_ITERATION)
 
     with Run(args, iterations, demos=demos, agent=agent, optimizer=optimizer) as run:
         for iteration in run:
-            end = min((iteration + 1) * STEPS_PER_ITERATION, args.total_steps)
-            run.log(end, update(agent, optimizer, demos, range(run.step, end), args))
+            start = iteration * STEPS_PER_ITERATION
+            steps = range(start, min(start + STEPS_PER_ITERATION, args.total_steps))
+            run.log(steps.stop, update(agent, optimizer, demos, steps, args))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ minibatch, O observation size, H steps in a chunk, R of them executed, A action 
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import torch
@@ -34,9 +34,9 @@ from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations,
 from shared.cli import launch
 from shared.errors import require
 from shared.evaluation import evaluate
-from shared.flags import Count, Fraction, Kwargs, Port, Positive, Seconds, Weight, Whole
-from shared.hardware import compiled, setup
-from shared.make_envs import make_envs
+from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
+from shared.hardware import compiled, init_torch
+from shared.make_envs import ControlFlags, make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
 from shared.pretrained import load_pretrained
 from shared.run import Run
@@ -44,15 +44,10 @@ from shared.vector_env import VectorEnv
 
 
 @dataclass
-class Args:
-    env: str = "Hopper"
-    """A short name, a Gymnasium id, module:Id for your own, or remote to wait for clients."""
-    env_kwargs: Kwargs = field(default_factory=dict)
-    """Options for the environment, as key=value pairs or a JSON object."""
-    seed: int = 1
-    """Seeds the networks, the sampling and the environments."""
+class Args(ControlFlags):
+    """The algorithm's settings. --env, --seed, the run folder and the hardware are inherited."""
 
-    total_steps: Count = 1_228_800
+    total_steps: Adjustable[Count] = 1_228_800
     """Environment steps to train for, rounded down to whole rollouts."""
     num_envs: Count = 32
     """Environments stepped together."""
@@ -63,9 +58,9 @@ class Args:
     epochs: Count = 3
     """Passes over each rollout."""
 
-    lr: Positive = 1e-3
+    lr: Adjustable[Positive] = 1e-3
     """Adam's learning rate for the actor."""
-    critic_lr: Positive = 2e-3
+    critic_lr: Adjustable[Positive] = 2e-3
     """The same for the critic."""
     anneal_lr: bool = True
     """Lower both rates in a straight line to zero."""
@@ -76,7 +71,7 @@ class Args:
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
     clip: Positive = 0.04
-    """How far a probability ratio may move from 1 and still be rewarded, at the last step."""
+    """How far an importance ratio may move from 1 and still be rewarded, at the last step."""
     first_clip: Positive | None = None
     """The same at the noisiest trained step, rising exponentially to --clip. Default: --clip."""
     denoise_gamma: Fraction = 1.0
@@ -114,44 +109,10 @@ class Args:
     """With --init-from, the first iterations, in which only the critic learns."""
     # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
     # so advantages lean on the observed rewards instead.
-    finetune_defaults: ClassVar = {"lr": 1e-4, "gae_lambda": 0.97}
+    finetune_defaults: ClassVar[dict] = {"lr": 1e-4, "gae_lambda": 0.97}
 
-    run_dir: str | None = None
-    """The run folder. Default: a new one under runs/."""
-    resume: bool = False
-    """Continue the run in --run-dir."""
-    eval: bool = False
-    """Score the run in --run-dir instead of training."""
-    eval_episodes: Count = 10
-    """Episodes that --eval plays."""
-    greedy: bool = True
-    """With --eval, denoise from zero and add no noise, instead of sampling."""
-    video: bool = False
-    """With --eval, film the first episode."""
-    save_demos: str | None = None
-    """With --eval, record the episodes in this .npz or .hdf5 file, for clone.py."""
-    wandb_project: str | None = None
-    """Mirror the metrics to this Weights & Biases project."""
-
-    device: str = "auto"
-    """cpu, cuda or cuda:N. auto takes CUDA if present."""
-    compile: bool = False
+    compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""
-    threads: Count = 1
-    """PyTorch's CPU threads. Networks this small gain little from more."""
-    fast_path: bool = True
-    """Step the five MuJoCo locomotion tasks as one batch instead of through Gymnasium."""
-    env_workers: Count | None = None
-    """Threads or processes that step the environments. Default: all cores, where that pays."""
-
-    host: str = "127.0.0.1"
-    """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
-    port: Port = 8000
-    """With --env remote, the port that clients dial."""
-    env_timeout: Seconds = 60.0
-    """Seconds that a client may take over one decision before it counts as frozen."""
-    client_wait: Seconds = 300.0
-    """Seconds to wait for a lost client's replacement, before saving and stopping."""
 
 
 # ---- Networks ----
@@ -282,9 +243,11 @@ def flow_schedule(steps: int, noise_level: float) -> Tensor:
 
 
 def step_log_prob(step: Normal, x: Tensor, executed: Tensor) -> Tensor:
-    """A mean over the executed numbers, not a sum, so that one clip suits any size of chunk."""
+    """The executed numbers' log-probability, divided by R x A so that one clip suits any chunk."""
     log_prob = step.log_prob(x).mean(-1)[..., : executed.shape[-1]]  # [..., H, A] -> [..., R]
-    return (log_prob * executed).sum(-1) / executed.sum(-1)
+    # Not divided by the steps executed: an action can end the episode, and a divisor that
+    # depends on the action would bias the gradient.
+    return (log_prob * executed).mean(-1)
 
 
 def clip_schedule(first: float, last: float, steps: int) -> Tensor:
@@ -317,7 +280,7 @@ def gae(
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
-    """The minimum takes the gloomier view: gains end at the clip, while losses count in full."""
+    """The clipped surrogate, negated: moving a ratio past the clip earns nothing more."""
     clipped = ratio.clamp(1 - clip, 1 + clip)
     return -torch.min(ratio * advantage, clipped * advantage).mean()
 
@@ -478,7 +441,7 @@ def main(args: Args) -> None:
     )
     args.replan = check_chunks(args)
     iterations = count_iterations(args, args.replan)
-    device = setup(args)
+    device = init_torch(args)
     with make_envs(args, continuous=True) as envs:
         agent = Agent(envs.obs_size, envs.action_size, args).to(device)
         if args.eval:

@@ -23,7 +23,7 @@ O observation size, H steps in a chunk, R of them executed, A action size.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import torch
@@ -33,9 +33,9 @@ from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations,
 from shared.cli import launch
 from shared.errors import require
 from shared.evaluation import evaluate
-from shared.flags import Count, Fraction, Kwargs, Port, Positive, Seconds, Weight, Whole
-from shared.hardware import compiled, setup
-from shared.make_envs import make_envs
+from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
+from shared.hardware import compiled, init_torch
+from shared.make_envs import ControlFlags, make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
 from shared.pretrained import load_pretrained
 from shared.run import Run
@@ -43,15 +43,10 @@ from shared.vector_env import VectorEnv
 
 
 @dataclass
-class Args:
-    env: str = "Hopper"
-    """A short name, a Gymnasium id, module:Id for your own, or remote to wait for clients."""
-    env_kwargs: Kwargs = field(default_factory=dict)
-    """Options for the environment, as key=value pairs or a JSON object."""
-    seed: int = 1
-    """Seeds the networks, the sampling and the environments."""
+class Args(ControlFlags):
+    """The algorithm's settings. --env, --seed, the run folder and the hardware are inherited."""
 
-    total_steps: Count = 409_600
+    total_steps: Adjustable[Count] = 409_600
     """Environment steps to train for, rounded down to whole rollouts."""
     num_envs: Count = 16
     """Environments stepped together."""
@@ -62,9 +57,9 @@ class Args:
     epochs: Count = 4
     """Passes over each rollout."""
 
-    lr: Positive = 1.5e-3
+    lr: Adjustable[Positive] = 1.5e-3
     """Adam's learning rate for the actor."""
-    critic_lr: Positive = 2e-3
+    critic_lr: Adjustable[Positive] = 2e-3
     """The same for the critic."""
     anneal_lr: bool = True
     """Lower both rates in a straight line to zero."""
@@ -110,44 +105,10 @@ class Args:
     # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
     # so advantages lean on the observed rewards instead.
     # The usual clip would let a cloned gait drift apart.
-    finetune_defaults: ClassVar = {"lr": 1.5e-4, "gae_lambda": 0.97, "clip": 0.02}
+    finetune_defaults: ClassVar[dict] = {"lr": 1.5e-4, "gae_lambda": 0.97, "clip": 0.02}
 
-    run_dir: str | None = None
-    """The run folder. Default: a new one under runs/."""
-    resume: bool = False
-    """Continue the run in --run-dir."""
-    eval: bool = False
-    """Score the run in --run-dir instead of training."""
-    eval_episodes: Count = 10
-    """Episodes that --eval plays."""
-    greedy: bool = True
-    """With --eval, denoise from zero and add no noise, instead of sampling."""
-    video: bool = False
-    """With --eval, film the first episode."""
-    save_demos: str | None = None
-    """With --eval, record the episodes in this .npz or .hdf5 file, for clone.py."""
-    wandb_project: str | None = None
-    """Mirror the metrics to this Weights & Biases project."""
-
-    device: str = "auto"
-    """cpu, cuda or cuda:N. auto takes CUDA if present."""
-    compile: bool = False
+    compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""
-    threads: Count = 1
-    """PyTorch's CPU threads. Networks this small gain little from more."""
-    fast_path: bool = True
-    """Step the five MuJoCo locomotion tasks as one batch instead of through Gymnasium."""
-    env_workers: Count | None = None
-    """Threads or processes that step the environments. Default: all cores, where that pays."""
-
-    host: str = "127.0.0.1"
-    """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
-    port: Port = 8000
-    """With --env remote, the port that clients dial."""
-    env_timeout: Seconds = 60.0
-    """Seconds that a client may take over one decision before it counts as frozen."""
-    client_wait: Seconds = 300.0
-    """Seconds to wait for a lost client's replacement, before saving and stopping."""
 
 
 # ---- Networks ----
@@ -265,7 +226,7 @@ def flow_log_ratio(loss: Tensor, old_loss: Tensor, per_sample: bool) -> Tensor:
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float, asymmetric: bool) -> Tensor:
-    """The minimum takes the gloomier view: gains end at the clip, while losses count in full."""
+    """The clipped surrogate, negated: moving a ratio past the clip earns nothing more."""
     clipped = ratio.clamp(1 - clip, 1 + clip)
     objective = torch.min(ratio * advantage, clipped * advantage)
     if asymmetric:
@@ -288,7 +249,9 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     """The loss to minimise, and its ingredients for the logs."""
     new_loss = flow_loss(agent.actor, minibatch, args.loss_weighting)  # [B, M]
     log_ratio = flow_log_ratio(new_loss, minibatch["old_loss"], args.per_sample_ratio)
-    ratio = log_ratio.clamp(max=3).exp()  # one stray draw must not outweigh the minibatch
+    # One stray draw must not outweigh the minibatch. The value is capped but not the gradient,
+    # so a ratio that has strayed is still pulled back.
+    ratio = (log_ratio + (log_ratio.clamp(max=3) - log_ratio).detach()).exp()
     value = agent.value(minibatch["obs"])  # [B]
 
     advantage = minibatch["advantage"].unsqueeze(-1)
@@ -413,7 +376,7 @@ def main(args: Args) -> None:
     require(args.denoise_steps > 1, "One step cannot explore: raise --denoise-steps to 2 or more.")
     args.replan = check_chunks(args)
     iterations = count_iterations(args, args.replan)
-    device = setup(args)
+    device = init_torch(args)
     with make_envs(args, continuous=True) as envs:
         agent = Agent(envs.obs_size, envs.action_size, args).to(device)
         if args.eval:

@@ -19,39 +19,26 @@ Shapes: T decisions, N environments, B samples in a piece, M noise draws for eac
 H steps in a chunk, R of them executed, D values in a padded action, A of them real.
 """
 
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from shared.buffers import Batch, RolloutBuffer, count_iterations, minibatches, pieces
 from shared.cli import launch
-from shared.flags import Count, Fraction, Kwargs, Port, Positive, Seconds, Whole
-from shared.hardware import setup
+from shared.flags import Adjustable, Count, Fraction, Positive, Whole
+from shared.hardware import init_torch
+from shared.pi05.evaluation import evaluate
 from shared.pi05.model import Prefix
-from shared.pi05.robots import Pi05, Robots
-from shared.pi05.run import Pi05Run, evaluate
+from shared.pi05.robots import Pi05, Pi05Flags, Robots
+from shared.run import Run
 
 
 @dataclass
-class Args:
-    model: str = "lerobot/pi05_libero_finetuned"
-    """A Hugging Face name or a folder, as transformers or lerobot saves a pi0.5."""
-    tokenizer: str | None = None
-    """The same for its tokenizer. Default: the model's own, or PaliGemma's."""
-    normalization: str | None = None
-    """A JSON file with the statistics of states and actions. Default: the model's own."""
-    cameras: list[str] = field(default_factory=list)
-    """The client's pictures to use, in the model's order. Default: all, sorted by name."""
-    env: str = "remote"
-    """The environments always run in clients: python -m envs.client."""
-    env_kwargs: Kwargs = field(default_factory=dict)
-    """The spaces of a client that sends none, such as action_size=7."""
-    seed: int = 1
-    """Seeds the critic, the sampling and the environments."""
+class Args(Pi05Flags):
+    """The algorithm's settings. --model, --seed, the run folder and the hardware are inherited."""
 
-    total_steps: Count = 204_800
+    total_steps: Adjustable[Count] = 204_800
     """Environment steps to train for, rounded down to whole rollouts."""
     num_envs: Count = 8
     """Environments stepped together."""
@@ -62,9 +49,9 @@ class Args:
     epochs: Count = 10
     """Passes over each rollout."""
 
-    lr: Positive = 1e-5
+    lr: Adjustable[Positive] = 1e-5
     """AdamW's learning rate for the actor."""
-    critic_lr: Positive = 1e-4
+    critic_lr: Adjustable[Positive] = 1e-4
     """The same for the critic."""
     anneal_lr: bool = False
     """Lower both rates in a straight line to zero."""
@@ -89,39 +76,8 @@ class Args:
     critic_warmup: Whole = 1
     """The first iterations, in which only the critic learns."""
 
-    run_dir: str | None = None
-    """The run folder. Default: a new one under runs/."""
-    resume: bool = False
-    """Continue the run in --run-dir."""
-    eval: bool = False
-    """Score the run in --run-dir, or without that --model itself, instead of training."""
-    eval_episodes: Count = 50
-    """Episodes that --eval plays."""
-    greedy: bool = True
-    """With --eval, denoise from zero instead of from noise."""
-    checkpoint_every: Count = 1
-    """Iterations between checkpoints."""
-    wandb_project: str | None = None
-    """Mirror the metrics to this Weights & Biases project."""
-
-    device: str = "auto"
-    """cpu, cuda or cuda:N. auto takes CUDA if present."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the frozen backbone; the expert is float32. auto is bf16 on a GPU that has it."""
-    threads: Count | None = None
-    """PyTorch's CPU threads. Default: all cores."""
-    micro_batch_size: Count = 8
+    micro_batch_size: Adjustable[Count] = 8
     """Samples in one forward pass. Changes memory and speed, never the gradient."""
-    host: str = "127.0.0.1"
-    """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
-    port: Port = 8000
-    """With --env remote, the port that clients dial."""
-    env_timeout: Seconds = 60.0
-    """Seconds that a client may take over one decision before it counts as frozen."""
-    client_wait: Seconds = 300.0
-    """Seconds to wait for a lost client's replacement, before saving and stopping."""
-
-    can_eval_untrained: ClassVar[bool] = True  # tells `launch` that --eval needs no --run-dir
 
 
 # ---- Networks ----
@@ -204,9 +160,13 @@ def flow_loss(agent: Agent, prefix: Prefix, batch: Batch) -> Tensor:
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """The minimum takes the gloomier view: gains end at the clip, while losses count in full."""
+    """The clipped surrogate, negated: moving a ratio past the clip earns nothing more."""
     clipped = ratio.clamp(1 - clip, 1 + clip)
     return -torch.min(ratio * advantage, clipped * advantage).mean()
+
+
+def value_loss(agent: Agent, batch: Batch) -> Tensor:
+    return 0.5 * (agent.value(batch["features"]) - batch["target"]).square().mean()
 
 
 def fpo_loss(agent: Agent, piece: Batch, args: Args) -> tuple[Tensor, Batch]:
@@ -217,7 +177,7 @@ def fpo_loss(agent: Agent, piece: Batch, args: Args) -> tuple[Tensor, Batch]:
     ratio = (log_ratio + (log_ratio.clamp(-5, 5) - log_ratio).detach()).exp()
 
     actor_loss = clipped_policy_loss(ratio, piece["advantage"][:, None], args.clip)
-    critic_loss = 0.5 * (agent.value(piece["features"]) - piece["target"]).square().mean()
+    critic_loss = value_loss(agent, piece)
     parts = {"log_ratio": log_ratio, "policy_loss": actor_loss, "value_loss": critic_loss}
     return actor_loss + critic_loss, parts
 
@@ -294,9 +254,32 @@ def backward(agent: Agent, minibatch: Batch, args: Args) -> list[Batch]:
     return record
 
 
+def warm_up_critic(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
+) -> dict[str, float]:
+    """The critic reads stored features, so this needs no gradient through the expert."""
+    stored = {name: batch[name] for name in ("features", "target")}
+    for _ in range(args.epochs):
+        for minibatch in minibatches(stored, args.minibatch_size):
+            optimizer.zero_grad()
+            value_loss(agent, minibatch).backward()
+            nn.utils.clip_grad_norm_(agent.critic.parameters(), args.max_grad_norm, foreach=True)
+            optimizer.step()
+
+    with torch.no_grad():  # one piece shows whether the ratios are 1
+        piece = next(minibatches(batch, args.micro_batch_size))
+        parts = fpo_loss(agent, piece, args)[1] | {"value_loss": value_loss(agent, stored)}
+    stats = diagnostics([parts], batch, args.clip)
+    stats["checks/ratio_error"] = parts["log_ratio"].abs().max()
+    return {name: value.item() for name, value in stats.items()}
+
+
 def update(
     agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
 ) -> dict[str, float]:
+    if optimizer.param_groups[0]["lr"] == 0:  # the actor's
+        return warm_up_critic(agent, optimizer, batch, args)
+
     ratio_errors = []
     for _ in range(args.epochs):
         record = []
@@ -318,7 +301,7 @@ def update(
 
 def main(args: Args) -> None:
     iterations = count_iterations(args, args.replan)
-    device = setup(args)
+    device = init_torch(args)
     model = Pi05(args, device)
     with Robots(args, model) as envs:
         agent = Agent(model, envs.action_size, args).to(device)
@@ -327,12 +310,14 @@ def main(args: Args) -> None:
             return
 
         optimizer = make_optimizer(agent)
-        with Pi05Run(args, iterations, envs, agent=agent, optimizer=optimizer) as run:
+        saved = {"backbone": model.backbone, "agent": agent, "optimizer": optimizer}
+        with Run(args, iterations, envs=envs, **saved) as run:
             for iteration in run:
                 lr = set_rates(optimizer, iteration, iterations, args)
                 batch = add_advantages(agent, rollout(agent, envs, args, device), args)
                 scalars = update(agent, optimizer, batch, args)
-                run.log(envs.remote.steps, {"charts/learning_rate": lr, **scalars})
+                scalars |= {**envs.remote.episode_stats(), "charts/learning_rate": lr}
+                run.log(envs.remote.steps, scalars)
 
 
 if __name__ == "__main__":

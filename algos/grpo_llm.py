@@ -7,53 +7,41 @@ the model sampled share its advantage, and no other token is trained on.
 Paper: Shao et al. 2024, arxiv.org/abs/2402.03300. The equations: docs/grpo.md.
 
 Where we depart from the paper:
-- The loss is a mean over tokens, not over episodes, so long failures are not let off lightly.
+- The loss is a mean over tokens, not over episodes, which would weaken the penalty on each
+  token of a long failure.
 - There is no KL term unless --kl-coef asks for one.
 
     python algos/grpo_llm.py
     Dr. GRPO:  --no-scale-by-std --reduction constant
     DAPO:      --clip-high 0.28 --resample-rounds 10 --num-minibatches 4
 
-Shapes: G episodes in a group, N in a batch, T sampled tokens in the longest.
+Shapes: G episodes in a group, N in a batch, T sampled tokens in the longest, over all turns.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from shared.buffers import Batch
 from shared.cli import launch
 from shared.errors import require
-from shared.flags import Count, Kwargs, Positive, Seconds, Weight, Whole
-from shared.language.episodes import Episode, group_sizes, minibatches, stack_episodes
+from shared.flags import Adjustable, Count, Positive, Weight, Whole
+from shared.hardware import init_torch
+from shared.language.envs import LanguageFlags, TextEnvs
+from shared.language.episodes import Batch, Episode, group_sizes, minibatches, stack_episodes
 from shared.language.policy import Policy
-from shared.language.ranks import setup, sum_over_ranks
-from shared.language.rollouts import TextEnvs
-from shared.language.run import LanguageRun, evaluate
+from shared.language.reports import eval_scalars, print_score
+from shared.language.sampler import BaseSampler
+from shared.ranks import sum_over_ranks
+from shared.run import Run, load_trained
 
 
 @dataclass
-class Args:
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face name, or a folder."""
-    processor_kwargs: Kwargs = field(default_factory=dict)
-    """Options for the model's tokenizer or image processor, such as max_pixels=200704."""
-    env: list[str] = field(default_factory=list)
-    """Built-in names or module:Class, mixed in each batch. Default: compare, or the --data."""
-    env_kwargs: Kwargs = field(default_factory=dict)
-    """Options for the environments, as key=value pairs or a JSON object."""
-    data: str | None = None
-    """A JSON Lines, JSON, CSV, TSV or Parquet file of problems."""
-    reward: str | None = None
-    """module:function, which scores (reply, row). Default: check the row's answer."""
-    prefill: str | None = None
-    """Text that starts each reply. Default: the task's own, if it has one."""
-    seed: int = 1
-    """Seeds the sampling and the order of the problems."""
+class Args(LanguageFlags):
+    """The algorithm's settings. --model, --env, the run folder and the hardware are inherited."""
 
-    iterations: Count = 20
+    iterations: Adjustable[Count] = 20
     """Batches to sample and learn from."""
     prompts: Count = 8
     """Problems in a batch."""
@@ -67,14 +55,8 @@ class Args:
     """Longest reply, per turn. Default: the task's own limit, or 256."""
     max_turns: Count | None = None
     """Most replies in an episode. Default: the task's own limit, or 8."""
-    max_context: Count | None = None
-    """Most tokens in an episode. Default: the model's limit."""
-    temperature: Positive = 1.0
-    """Divides the logits, in sampling and in training alike."""
-    max_lag: Whole = 0
-    """Iterations that a slow group may run late; its tokens are then off-policy. 0 waits for it."""
 
-    lr: Positive = 1e-5
+    lr: Adjustable[Positive] = 1e-5
     """Adam's learning rate. Models of a billion parameters and more want about 1e-6."""
     scale_by_std: bool = True
     """Divide advantages by their group's standard deviation."""
@@ -83,9 +65,9 @@ class Args:
     resample_rounds: Whole = 0
     """Times to draw new problems in place of those whose episodes all earned the same."""
     clip: Positive = 0.2
-    """How far a probability ratio may move from 1 and still be rewarded."""
+    """How far an importance ratio may move from 1 and still be rewarded."""
     clip_high: Positive | None = None
-    """A different limit for rising ratios. Default: --clip. Needs several steps a batch."""
+    """A different limit for rising ratios. Default: --clip. Both act from a batch's 2nd step."""
     kl_coef: Weight = 0.0
     """Weight of the KL loss, which ties the policy to the model it started as."""
     kl_estimator: Literal["k2", "k3"] = "k3"
@@ -94,52 +76,11 @@ class Args:
     """Weight of the entropy bonus."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this length."""
-    lora_rank: Count | None = None
-    """Train LoRA adapters of this rank instead of all weights."""
 
-    run_dir: str | None = None
-    """The run folder. Default: a new one under runs/."""
-    resume: bool = False
-    """Continue the run in --run-dir."""
-    eval: bool = False
-    """Score the run in --run-dir instead of training."""
-    eval_data: str | None = None
-    """Held-out problems, in the form of --data."""
-    eval_episodes: Count | None = None
-    """Held-out problems to score. Default: all of --eval-data, or 128 of an --env."""
-    eval_every: Whole = 20
+    eval_every: Adjustable[Whole] = 20
     """Iterations between held-out scores. 0 turns them off."""
-    checkpoint_every: Count = 20
-    """Iterations between checkpoints."""
-    wandb_project: str | None = None
-    """Mirror the metrics to this Weights & Biases project."""
-
-    device: str = "auto"
-    """cpu, cuda or cuda:N. auto takes CUDA if present."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the compute; weights stay float32. auto is bf16 on a GPU that has it."""
-    threads: Count | None = None
-    """PyTorch's CPU threads. Default: all cores."""
-    micro_batch_tokens: Count = 1024
-    """Tokens in one forward pass. Changes memory and speed, never the gradient."""
-    sample_batch_size: Count = 128
-    """Episodes sampled at once, on each rank."""
-    activation_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
-    skip_zero_gradients: bool = True
+    skip_zero_gradients: Adjustable[bool] = True
     """Spend no compute on episodes that cannot change the gradient."""
-    concurrent_envs: bool = True
-    """Step each environment on a thread of its own. Turn off for code that is not thread-safe."""
-    env_workers: Count | None = None
-    """Run the environments in this many processes a rank. Default: heavy ones only, 4 a core."""
-    env_servers: list[str] = field(default_factory=list)
-    """Use the workers of `python -m envs.serve` at these host:port addresses instead."""
-    env_timeout: Seconds = 60.0
-    """Seconds that one reset or step may take."""
-    episode_timeout: Seconds = 600.0
-    """Seconds that all the calls of one episode may take."""
-    env_retries: Whole = 2
-    """Times to play an episode again after its environment fails, before leaving it out."""
 
 
 # ---- Maths ----
@@ -147,7 +88,7 @@ class Args:
 
 def group_advantages(reward: Tensor, scale_by_std: bool) -> Tensor:
     """How much better each episode did than its group. [G] -> [G]."""
-    # Equal rewards need not equal their rounded mean, and scaling would magnify the difference.
+    # Exact zeros, since dividing by a tiny deviation would magnify the rounding in the mean.
     if reward.max() == reward.min():
         return torch.zeros_like(reward)
     advantage = reward - reward.mean()
@@ -160,12 +101,12 @@ def token_weights(mask: Tensor, args: Args) -> Tensor:
         return mask / mask.sum()
     if args.reduction == "episode":  # all episodes count alike, as in the paper
         return mask / mask.sum(dim=1, keepdim=True) / len(mask)
-    assert args.max_new_tokens and args.max_turns  # TextEnvs has filled in the task's own
-    return mask / (len(mask) * args.max_new_tokens * args.max_turns)  # whatever was sampled
+    assert args.max_new_tokens and args.max_turns  # main has filled in the task's own limits
+    return mask / (len(mask) * args.max_new_tokens * args.max_turns)  # a constant divisor
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, low: float, high: float) -> Tensor:
-    """The minimum takes the gloomier view: gains end at the clip, while losses count in full."""
+    """The clipped surrogate, negated: moving a ratio past the clip earns nothing more."""
     clipped = ratio.clamp(1 - low, 1 + high)
     return -torch.min(ratio * advantage, clipped * advantage)
 
@@ -174,7 +115,7 @@ def kl_estimate(gap: Tensor, estimator: str) -> Tensor:
     """KL(policy, reference) from one sample's `gap`, log policy - log reference.
 
     k3 is unbiased in value, but its gradient is that of KL(reference, policy).
-    k2 is biased in value, and its gradient is the right one.
+    k2 is biased in value, but its gradient is that of KL(policy, reference).
     """
     return gap.square() / 2 if estimator == "k2" else (-gap).clamp(max=20).expm1() + gap
 
@@ -183,7 +124,7 @@ def token_loss(log_prob: Tensor, entropy: Tensor, batch: Batch, args: Args) -> T
     """The loss at each token, [N, T]."""
     # Padding is zeroed before exp, since masking afterwards would turn infinity into NaN.
     log_ratio = torch.where(batch["mask"], log_prob - batch["old_log_prob"], 0)
-    ratio = log_ratio.clamp(max=20).exp()
+    ratio = log_ratio.clamp(max=20).exp()  # capped against overflow
     loss = clipped_policy_loss(ratio, batch["advantage"], args.clip, args.clip_high or args.clip)
     if args.kl_coef:
         gap = torch.where(batch["mask"], log_prob - batch["reference_log_prob"], 0)
@@ -209,7 +150,7 @@ def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor
     if args.kl_coef:
         gap = batch["old_log_prob"] - batch["reference_log_prob"]
         of_sampler["losses/reference_kl"] = kl_estimate(gap, "k3")
-    trained = batch["mask"] & has_gradient(batch, args)[:, None]  # other ratios may be unknown
+    trained = batch["mask"] & has_gradient(batch, args)[:, None]  # skipped ones have no ratios
     return {
         **{name: x[trained].sum() / trained.sum().clamp(min=1) for name, x in of_update.items()},
         **{name: x[batch["mask"]].mean() for name, x in of_sampler.items()},
@@ -219,28 +160,66 @@ def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor
 # ---- Rollout ----
 
 
+def play(envs: TextEnvs, sampler: BaseSampler, args: Args) -> list[list[Episode]]:
+    """The turn loop, for training and for held-out scores. Returns a group for each problem."""
+    assert args.max_new_tokens and args.max_turns  # main has filled in the task's own limits
+    while envs.playing():
+        for episode, feedback in envs.receive():  # from whichever environments have answered
+            if episode.turns:  # the first feedback is the prompt, which has no reward
+                episode.add_reward(feedback.reward, feedback.info)
+            if feedback.ending:  # terminated or truncated
+                envs.finish(episode, feedback.ending)
+            elif len(episode.rewards) >= args.max_turns:
+                envs.finish(episode, "max_turns")
+            elif len(episode.tokens) + len(feedback.observation.tokens) >= envs.chat.max_context:
+                envs.finish(episode, "max_context")
+            else:
+                episode.add_segment(feedback.observation)  # read by the model, never trained on
+
+        # Until an episode's last turn, the sampler keeps its KV cache for the next.
+        for episode, reply in sampler.replies(envs.ready(), args.max_new_tokens, args.max_turns):
+            episode.add_reply(reply)  # these tokens alone are trained on
+            envs.send(episode, reply.text)
+    return envs.played
+
+
+def sample_groups(policy: Policy, envs: TextEnvs, prompts: int, args: Args) -> list[list[Episode]]:
+    """Play the next training problems. An episode whose environment keeps failing is dropped."""
+    seed = envs.start(prompts, args.group_size)
+    return play(envs, policy.sampler(seed), args)
+
+
+def held_out(policy: Policy, envs: TextEnvs, args: Args) -> list[Episode]:
+    """One greedy episode on each held-out problem."""
+    envs.start_held_out()
+    greedy = policy.sampler(seed=None)
+    return [episode for group in play(envs, greedy, args) for episode in group]
+
+
 def is_flat(group: list[Episode]) -> bool:
+    """A zero-variance group: all its advantages will be 0."""
     return len({episode.reward for episode in group}) == 1
 
 
 def rollout(policy: Policy, envs: TextEnvs, args: Args) -> tuple[list[Episode], float]:
-    """N episodes, group after group, and the share of the first groups drawn that were flat."""
-    groups = envs.sample(policy, args.prompts, args.group_size)
+    """N episodes, group after group, and the share of flat groups before any resampling."""
+    groups = sample_groups(policy, envs, args.prompts, args)
     flat_share = sum(map(is_flat, groups)) / len(groups)
     for _ in range(args.resample_rounds):  # a flat group teaches nothing, so try other problems
         useful = [group for group in groups if not is_flat(group)]
         if len(useful) < args.prompts:
-            others = envs.sample(policy, args.prompts - len(useful), args.group_size)
-            groups = (useful + others) or groups  # a failing environment may give none
+            others = sample_groups(policy, envs, args.prompts - len(useful), args)
+            groups = (useful + others) or groups  # unless failures have left nothing
     return [episode for group in groups for episode in group], flat_share
 
 
 def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch:
     """What the loss needs from a rollout."""
-    batch = stack_episodes(episodes, policy.device)  # reward [N]; old_log_prob, mask [N, T]
+    # reward is [N]. mask and old_log_prob are [N, T]: a column for each sampled token.
+    batch = stack_episodes(episodes, policy.device)
     if args.kl_coef:
         batch["reference_log_prob"] = policy.reference_log_probs(episodes)
-    groups = batch["reward"].split(group_sizes(episodes))
+    groups = batch["reward"].split(group_sizes(episodes))  # a reward is the sum over its turns
     advantage = torch.cat([group_advantages(reward, args.scale_by_std) for reward in groups])
     batch["advantage"] = advantage[:, None] * batch["mask"]
     return batch
@@ -251,19 +230,19 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
 
 def backward(policy: Policy, episodes: list[Episode], batch: Batch, args: Args) -> Tensor:
     """Accumulate the gradient of one optimiser step. Returns the log-ratios it met, [N, T]."""
-    # Fixed before any episode is skipped or the rest cut up, so neither changes the gradient.
+    # Computed for the whole step, so that skipping and micro-batches do not change the gradient.
     weight = token_weights(batch["mask"], args)
     rows = list(range(len(episodes)))
-    if args.skip_zero_gradients:  # one row always stays, for checks/ratio_error
+    if args.skip_zero_gradients:  # but keep one episode, to measure the ratio error
         rows = has_gradient(batch, args).nonzero().flatten().tolist() or [0]
 
     log_ratio = torch.zeros_like(weight)
-    for piece in policy.micro_batches(episodes, rows):  # some of `rows`; none, on an idle GPU
-        micro = {name: values[piece] for name, values in batch.items()}
-        log_prob, entropy = policy.log_probs(episodes, piece, entropy=args.entropy_coef > 0)
-        (token_loss(log_prob, entropy, micro, args) * weight[piece]).sum().backward()
-        log_ratio[piece] = torch.where(micro["mask"], log_prob.detach() - micro["old_log_prob"], 0)
-    return sum_over_ranks(log_ratio)  # under torchrun, each rank took some of the pieces
+    for part in policy.micro_batches(episodes, rows):  # some of `rows`, which fit in memory
+        micro = {name: values[part] for name, values in batch.items()}
+        log_prob, entropy = policy.log_probs(episodes, part, entropy=args.entropy_coef > 0)
+        (token_loss(log_prob, entropy, micro, args) * weight[part]).sum().backward()
+        log_ratio[part] = torch.where(micro["mask"], log_prob.detach() - micro["old_log_prob"], 0)
+    return sum_over_ranks(log_ratio)  # under torchrun, each rank took some of the micro-batches
 
 
 def update(
@@ -286,7 +265,7 @@ def update(
 
     scalars = {name: sum(step[name].item() for step in steps) / len(steps) for name in steps[0]}
     # At the first step no weight had moved since sampling, so every ratio must have been 1.
-    # Under --max-lag, that holds only for the `fresh` tokens, which the present weights drew.
+    # --max-lag lets older weights draw some tokens, so we check the others, which are `fresh`.
     return scalars | {"checks/ratio_error": ratio_errors[0].item()}
 
 
@@ -296,20 +275,30 @@ def update(
 def main(args: Args) -> None:
     require(args.group_size > 1, "GRPO compares episodes, so --group-size must be at least 2.")
     require(args.prompts % args.num_minibatches == 0, "--num-minibatches must divide --prompts.")
-    device = setup(args)
+    device = init_torch(args)
     with TextEnvs(args) as envs:
+        args = envs.fill_in(args)  # the task's own limits, where no flag gave any
         policy = Policy(args, envs.chat, device, reference=args.kl_coef > 0 and not args.eval)
         if args.eval:
-            evaluate(args, envs, policy)
+            step = load_trained(args, policy=policy)["step"]
+            print_score(held_out(policy, envs, args), step)
             return
 
         optimizer = torch.optim.Adam(policy.parameters(), args.lr, fused=True)
-        with LanguageRun(args, policy, optimizer, envs) as run:
+        eval_every = args.eval_every if envs.validation else 0
+        with Run(args, args.iterations, policy=policy, optimizer=optimizer, envs=envs) as run:
             for iteration in run:
+                if eval_every and iteration == 0:
+                    run.log(1, eval_scalars(held_out(policy, envs, args), "eval/initial_"))
+
                 episodes, flat_share = rollout(policy, envs, args)
                 batch = add_advantages(policy, episodes, args)
                 scalars = update(policy, optimizer, episodes, batch, args)
-                run.log(iteration + 1, {"charts/flat_groups": flat_share, **scalars})
+                scalars["charts/flat_groups"] = flat_share
+                run.log(iteration + 1, {**envs.episode_stats(), **scalars})
+
+                if run.is_due(eval_every):
+                    run.log(iteration + 1, eval_scalars(held_out(policy, envs, args)))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ Shapes: T steps, N environments, B samples in a minibatch, O observation size, A
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -30,9 +30,9 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from shared.buffers import Batch, RolloutBuffer, count_iterations, minibatches
 from shared.cli import launch
 from shared.evaluation import evaluate
-from shared.flags import Count, Fraction, Kwargs, Port, Positive, Seconds, Weight, Whole
-from shared.hardware import compiled, setup
-from shared.make_envs import make_envs
+from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
+from shared.hardware import compiled, init_torch
+from shared.make_envs import ControlFlags, make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
 from shared.pretrained import load_pretrained
 from shared.run import Run
@@ -40,15 +40,10 @@ from shared.vector_env import VectorEnv
 
 
 @dataclass
-class Args:
-    env: str = "Hopper"
-    """A short name, a Gymnasium id, module:Id for your own, or remote to wait for clients."""
-    env_kwargs: Kwargs = field(default_factory=dict)
-    """Options for the environment, as key=value pairs or a JSON object."""
-    seed: int = 1
-    """Seeds the networks, the sampling and the environments."""
+class Args(ControlFlags):
+    """The algorithm's settings. --env, --seed, the run folder and the hardware are inherited."""
 
-    total_steps: Count = 1_000_000
+    total_steps: Adjustable[Count] = 1_000_000
     """Environment steps to train for, rounded down to whole rollouts."""
     num_envs: Count = 32
     """Environments stepped together."""
@@ -59,9 +54,9 @@ class Args:
     epochs: Count = 4
     """Passes over each rollout."""
 
-    lr: Positive = 1e-3
+    lr: Adjustable[Positive] = 1e-3
     """Adam's learning rate for the actor."""
-    critic_lr: Positive = 2e-3
+    critic_lr: Adjustable[Positive] = 2e-3
     """The same for the critic."""
     anneal_lr: bool = True
     """Lower both rates in a straight line to zero."""
@@ -72,7 +67,7 @@ class Args:
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
     clip: Positive = 0.2
-    """How far a probability ratio may move from 1 and still be rewarded."""
+    """How far an importance ratio may move from 1 and still be rewarded."""
     value_clip: Positive | None = None
     """How far a value may move from its old estimate and still be rewarded."""
     value_coef: Weight = 0.5
@@ -94,44 +89,10 @@ class Args:
     """With --init-from, the first iterations, in which only the critic learns."""
     # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
     # so advantages lean on the observed rewards instead.
-    finetune_defaults: ClassVar = {"lr": 1e-4, "gae_lambda": 0.97}
+    finetune_defaults: ClassVar[dict] = {"lr": 1e-4, "gae_lambda": 0.97}
 
-    run_dir: str | None = None
-    """The run folder. Default: a new one under runs/."""
-    resume: bool = False
-    """Continue the run in --run-dir."""
-    eval: bool = False
-    """Score the run in --run-dir instead of training."""
-    eval_episodes: Count = 10
-    """Episodes that --eval plays."""
-    greedy: bool = True
-    """With --eval, take the most likely action instead of sampling one."""
-    video: bool = False
-    """With --eval, film the first episode."""
-    save_demos: str | None = None
-    """With --eval, record the episodes in this .npz or .hdf5 file, for clone.py."""
-    wandb_project: str | None = None
-    """Mirror the metrics to this Weights & Biases project."""
-
-    device: str = "auto"
-    """cpu, cuda or cuda:N. auto takes CUDA if present."""
-    compile: bool = False
+    compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""
-    threads: Count = 1
-    """PyTorch's CPU threads. Networks this small gain little from more."""
-    fast_path: bool = True
-    """Step the five MuJoCo locomotion tasks as one batch instead of through Gymnasium."""
-    env_workers: Count | None = None
-    """Threads or processes that step the environments. Default: all cores, where that pays."""
-
-    host: str = "127.0.0.1"
-    """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
-    port: Port = 8000
-    """With --env remote, the port that clients dial."""
-    env_timeout: Seconds = 60.0
-    """Seconds that a client may take over one decision before it counts as frozen."""
-    client_wait: Seconds = 300.0
-    """Seconds to wait for a lost client's replacement, before saving and stopping."""
 
 
 # ---- Networks ----
@@ -210,7 +171,7 @@ def gae(
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """The minimum takes the gloomier view: gains end at the clip, while losses count in full."""
+    """The clipped surrogate, negated: moving a ratio past the clip earns nothing more."""
     clipped = ratio.clamp(1 - clip, 1 + clip)
     return -torch.min(ratio * advantage, clipped * advantage).mean()
 
@@ -351,7 +312,7 @@ def update(
 
 def main(args: Args) -> None:
     iterations = count_iterations(args)
-    device = setup(args)
+    device = init_torch(args)
     with make_envs(args) as envs:
         agent = Agent(envs.obs_size, envs.action_size, envs.discrete, args).to(device)
         if args.eval:

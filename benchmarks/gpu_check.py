@@ -32,8 +32,8 @@ from algos import clone, dppo, dppo_pi05, fpo, fpo_pi05, grpo_llm, ppo_mujoco, r
 from envs import client
 from shared.errors import UserError
 from shared.hardware import choose_device, compiled
+from shared.language.envs import TextEnvs
 from shared.language.policy import Policy
-from shared.language.rollouts import TextEnvs
 from shared.pi05.files import save_model
 
 CPU = torch.device("cpu")
@@ -70,11 +70,12 @@ def control_gradient(device: torch.device, script: Any, loss: Callable, args: An
 
 def language_gradient(device: torch.device, script: Any, args: Any) -> str:
     with TextEnvs(args) as envs:
+        args = envs.fill_in(args)
         policies = [
             Policy(replace(args, precision="fp32"), envs.chat, CPU, reference=True),
             Policy(args, envs.chat, device, reference=True),
         ]
-        groups = envs.sample(policies[1], args.prompts, args.group_size)
+        groups = script.sample_groups(policies[1], envs, args.prompts, args)
     episodes = [episode for group in groups for episode in group]
     for number, episode in enumerate(episodes):  # a random model earns nothing of its own
         episode.rewards = [number % 3]

@@ -29,11 +29,11 @@ from common import (
 from algos import grpo_llm as grpo
 from envs.compare import Compare
 from shared.errors import import_extra
-from shared.language.answers import matches_answer
-from shared.language.messages import tidy
+from shared.language.envs import TextEnvs
 from shared.language.policy import Policy
-from shared.language.rollouts import TextEnvs
-from shared.language.tables import Row
+from shared.text_envs.messages import tidy
+from shared.text_envs.rewards import matches_answer
+from shared.text_envs.tables import Row
 
 
 def ours(args: grpo.Args) -> dict[str, float]:
@@ -53,6 +53,7 @@ def trl_trainer(args: grpo.Args, folder: str, reward: Any = None, **options: Any
     from trl import GRPOConfig, GRPOTrainer
 
     envs, rows = TextEnvs(args), []
+    args = envs.fill_in(args)
     for index in range(args.iterations * args.prompts):
         task, seed = envs.train[index]
         assert task.make
@@ -107,6 +108,7 @@ def gradient_gap(args: grpo.Args) -> dict[str, float]:
     from transformers import TrainerCallback
 
     with TextEnvs(args) as envs:
+        args = envs.fill_in(args)
         policy = Policy(args, envs.chat, torch.device("cpu"), reference=False)
         episodes, _ = grpo.rollout(policy, envs, args)
     grpo.backward(policy, episodes, grpo.add_advantages(policy, episodes, args), args)

@@ -24,11 +24,11 @@ from websockets.sync.server import ServerConnection
 
 from shared.errors import reported
 from shared.flags import Count, Kwargs, Port, check_ranges
-from shared.language.classes import catalogue, class_options
-from shared.language.servers import GREETING, LIFELINE_VARIABLE
 from shared.remote import wire
 from shared.remote.sockets import KEY_VARIABLE, Listener
 from shared.remote.wire import MAX_BYTES, BadMessage, expect, pack, unpack
+from shared.text_envs.servers import GREETING, LIFELINE_VARIABLE
+from shared.text_envs.tasks import TaskFlags, catalogue, class_options
 
 ARGUMENTS: dict[str, dict[str, type]] = {"health": {}, "reset": {"seed": int}}
 ARGUMENTS |= {"step": {"reply": str}, "open": {"env": str, "split": str}}
@@ -106,13 +106,14 @@ class Worker:
 
 class Server:
     def __init__(self, args: Args) -> None:
-        about = catalogue(args)
+        flags = TaskFlags(args.env, args.env_kwargs, args.data, eval_data=args.eval_data)
+        about = catalogue(flags)
         self.hello = pack({"greeting": GREETING, "workers": args.workers, **about})
         splits = ("train", "validation") if about["held_out"] else ("train",)
         self.tasks = {
             (name.lower(), split): {"env": name, "options": json.dumps(options)}
             for split in splits
-            for name, options in class_options(args, split).items()
+            for name, options in class_options(flags, split).items()
         }
         self.vacancies = threading.Semaphore(args.workers)
 

@@ -9,16 +9,18 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from shared.errors import UserError
-from shared.language.classes import find_class
-from shared.language.instance import Instance, Task, own_words
-from shared.language.served import write_outcome
 from shared.remote.wire import pack, unpack
+from shared.text_envs.contract import CheckedEnv, Task, explain
+from shared.text_envs.tasks import create, find_class
+from shared.text_envs.workers import write_outcome
 
 
-def answer(instance: Instance, request: dict[str, Any]) -> dict[str, Any]:
+def answer(instance: CheckedEnv, request: dict[str, Any]) -> dict[str, Any]:
     match request["call"]:
         case "open":
-            make = functools.partial(find_class(request["env"]), **json.loads(request["options"]))
+            make = functools.partial(
+                create, find_class(request["env"]), json.loads(request["options"])
+            )
             instance.open(Task(request["env"], "", make))
         case "health":
             instance.check_health()
@@ -31,13 +33,13 @@ def answer(instance: Instance, request: dict[str, Any]) -> dict[str, Any]:
 
 def main(pipe: Connection) -> None:
     os.set_inheritable(pipe.fileno(), False)
-    with closing(Instance()) as instance, suppress(EOFError, ConnectionError):
+    with closing(CheckedEnv()) as env, suppress(EOFError, ConnectionError):
         while (request := unpack(pipe.recv_bytes()))["call"] != "close":
             try:
-                reply = pack(answer(instance, request))
+                reply = pack(answer(env, request))
             except Exception as error:
                 mistake = isinstance(error, UserError | ImportError) and request["call"] != "step"
-                reply = pack({"error": own_words(error), "mistake": mistake})
+                reply = pack({"error": explain(error), "mistake": mistake})
             pipe.send_bytes(reply)
 
 

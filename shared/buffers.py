@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -76,7 +76,19 @@ def pieces(batch: Batch, size: int) -> Iterator[Batch]:
         yield dict(zip(batch, piece, strict=True))
 
 
-def count_iterations(args: Any, replan: int = 1) -> int:
+class RolloutSizes(Protocol):
+    total_steps: int
+    num_envs: int
+    num_steps: int
+    minibatch_size: int
+
+
+class ChunkSizes(Protocol):
+    horizon: int
+    replan: int | None
+
+
+def count_iterations(args: RolloutSizes, replan: int = 1) -> int:
     """The rollouts that fit in --total-steps, when each decision takes up to `replan` steps.
 
     Refuses sizes that would leave a remainder, a one-sample minibatch or nothing to do.
@@ -96,7 +108,7 @@ def count_iterations(args: Any, replan: int = 1) -> int:
     return args.total_steps // (size * replan)
 
 
-def check_chunks(args: Any) -> int:
+def check_chunks(args: ChunkSizes) -> int:
     """The steps of each chunk that are executed."""
     replan = args.replan or args.horizon
     require(

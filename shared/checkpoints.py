@@ -1,18 +1,23 @@
-"""Writing and reading checkpoint.pt, so that a crash never leaves half a file."""
+"""Writing checkpoint.pt, so that a crash never leaves half a file, and what is written loads."""
 
+import copy
 import os
-import zipfile
+import shutil
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+import numpy as np
 import torch
 
-from shared.errors import UserError, describe, require
+from shared.errors import UserError, writing
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.pt"
+NUMPY = "numpy as tensor"  # the key under which an array is stored
+PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
 
 
 class Stateful(Protocol):
@@ -21,67 +26,60 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+def storable(state: Any, clone: bool) -> Any:
+    """A copy of `state` that loads with weights_only=True. It shares its tensors unless `clone`."""
+    kind = type(state)
+    if kind in PLAIN:
+        return state
+    if isinstance(state, torch.Tensor):
+        return state.detach().clone() if clone else state
+    if kind in (list, tuple, set):
+        return kind([x if type(x) in PLAIN else storable(x, clone) for x in state])
+    if kind in (dict, OrderedDict, Counter) and PLAIN.issuperset(map(type, flat_keys(state))):
+        result = copy.copy(state)  # keeps what a module notes on its state_dict
+        for key, value in state.items():
+            result[key] = storable(value, clone)
+        return result
+    if isinstance(state, np.ndarray | np.generic) and state.dtype.kind in "biufc":
+        return {NUMPY: torch.from_numpy(np.array(state)), "array": isinstance(state, np.ndarray)}
+    raise UserError(
+        f"A checkpoint cannot hold this {kind.__name__}: {state!r:.80}\n"
+        "A state_dict may have tensors, numeric arrays, numbers and text, in lists and dicts."
+    )
+
+
+def flat_keys(state: dict) -> list[Any]:
+    return [x for key in state for x in (key if type(key) is tuple else [key])]
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """The file appears under its name only once it is whole and on disk."""
     draft = path.with_name(path.name + ".tmp")
     try:
-        with draft.open("w+b") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError
-        raise UserError(f"Cannot write {path} ({describe(error)}). Is the disk full?") from error
+        with writing(path, Exception):  # torch.save reports a full disk as RuntimeError
+            with draft.open("w+b") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def is_finite(state: Any) -> bool:
-    if isinstance(state, dict):
-        return all(map(is_finite, state.values()))
-    return not torch.is_tensor(state) or bool(state.isfinite().all())
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a draft folder, which replaces `path` once it is whole."""
+    draft = path.with_name(path.name + ".tmp")
+    try:
+        with writing(path, Exception):  # safetensors and tokenizers have errors of their own
+            yield draft
+            shutil.rmtree(path, ignore_errors=True)
+            draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
-def save_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
-    require(is_finite(checkpoint), "Training diverged: the weights hold NaN. Try a lower --lr.")
+def write_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
     with atomic_write(folder / CHECKPOINT) as file:
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
-
-
-def load_checkpoint(folder: Path, run_id: str) -> dict[str, Any]:
-    path = folder / CHECKPOINT
-    remedy = "Restore it from a copy, or start a new run."
-    require(path.is_file(), f"The checkpoint {path} is missing. {remedy}")
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load would not notice a flipped bit
-            if archive.testzip():
-                raise zipfile.BadZipFile("wrong checksum")
-        large = path.stat().st_size > 2**30
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=large)
-    except Exception as error:  # what a broken file raises depends on where it is broken
-        raise UserError(
-            f"{path} is damaged or not a plainrl checkpoint ({type(error).__name__}). {remedy}"
-        ) from error
-    version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
-    require(isinstance(version, int), f"{path} is not a plainrl checkpoint. {remedy}")
-    require(
-        version == FORMAT_VERSION,
-        f"{path} has format version {version}; this plainrl reads {FORMAT_VERSION}. Upgrade it.",
-    )
-    require(
-        checkpoint.get("run_id") == run_id,
-        f"{path} is a checkpoint of another run than the config.json beside it. {remedy}",
-    )
-    return checkpoint
-
-
-def restore(checkpoint: dict[str, Any], parts: dict[str, Stateful]) -> None:
-    for name, part in parts.items():
-        try:
-            part.load_state_dict(checkpoint["state"][name])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise UserError(
-                f"The checkpoint's {name} does not fit this script ({describe(error)[:300]}).\n"
-                "Use the script and the environment that wrote it."
-            ) from error

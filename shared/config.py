@@ -1,11 +1,15 @@
-"""A run's config.json: its arguments, the command and the package versions."""
+"""A new run's folder and its config.json: the flags, the command, and the code's versions."""
 
 import dataclasses
+import hashlib
+import itertools
 import json
 import platform
 import re
 import shlex
+import subprocess
 import sys
+import time
 import uuid
 from contextlib import suppress
 from importlib import metadata
@@ -13,94 +17,81 @@ from pathlib import Path
 from typing import Any
 
 from shared.checkpoints import atomic_write
-from shared.errors import UserError, describe, require
-from shared.flags import flag
+from shared.flags import Adjustable, Count, PerCall, marked
+from shared.hardware import HardwareFlags, choose_device
 
 PACKAGES = ("plainrl", "torch", "numpy", "gymnasium", "mujoco", "transformers")
-# These belong to one invocation and are not taken from the run folder.
-PER_CALL = {"run_dir", "resume", "eval", "video", "save_demos"}
-# These may differ when a run is resumed. The rest define the run.
-ADJUSTABLE = PER_CALL | {"lr", "critic_lr", "total_steps", "fast_path", "wandb_project"}
-ADJUSTABLE |= {"device", "threads", "env_workers", "compile", "eval_episodes", "greedy"}
-ADJUSTABLE |= {"iterations", "eval_data", "eval_every", "checkpoint_every", "precision"}
-ADJUSTABLE |= {
-    "micro_batch_tokens",
-    "sample_batch_size",
-    "activation_checkpointing",
-    "concurrent_envs",
-}
-ADJUSTABLE |= {"host", "port", "env_timeout", "client_wait"}
-ADJUSTABLE |= {"env_servers", "episode_timeout", "env_retries", "micro_batch_size"}
-ADJUSTABLE |= {"skip_zero_gradients"}
-# These files may have moved. The checkpoint verifies their contents.
-ADJUSTABLE |= {"model", "data", "demos", "normalization", "tokenizer"}
 
 
-def as_json(args: Any) -> dict[str, Any]:
-    return json.loads(json.dumps(dataclasses.asdict(args), default=str))
+@dataclasses.dataclass(kw_only=True)
+class RunFlags(HardwareFlags):
+    run_dir: PerCall[str | None] = None
+    """The run folder. Default: a new one under runs/."""
+    resume: PerCall[bool] = False
+    """Continue the run in --run-dir."""
+    eval: PerCall[bool] = False
+    """Score the run in --run-dir instead of training."""
+    checkpoint_every: Adjustable[Count | None] = None
+    """Iterations between checkpoints. None makes it a tenth of the run."""
+    wandb_project: Adjustable[str | None] = None
+    """Mirror the metrics to this Weights & Biases project."""
 
 
-def write_config(folder: Path, args: Any, earlier: dict[str, Any]) -> dict[str, Any]:
-    """`earlier` is the config of the run being resumed, if any."""
-    config: dict[str, Any] = {
+def make_folder(args: RunFlags) -> Path:
+    """--run-dir, or else a new folder under runs/."""
+    if args.run_dir:
+        Path(args.run_dir).mkdir(parents=True, exist_ok=True)
+        return Path(args.run_dir)
+    name = f"{Path(sys.argv[0]).stem} {vars(args).get('env') or ''} seed{args.seed} "
+    name = re.sub(r"[^\w-]+", "_", name + time.strftime("%Y%m%d-%H%M%S"))[-150:]
+    for copy in itertools.count(1):
+        folder = Path("runs", name if copy == 1 else f"{name}_{copy}")
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
+
+
+def as_json(args: RunFlags) -> dict[str, Any]:
+    """The flags as config.json holds them, with paths that are good from any folder."""
+    flags = json.loads(json.dumps(dataclasses.asdict(args), default=str))
+    for name in marked(args, "path"):
+        if flags[name] and Path(flags[name]).exists():
+            flags[name] = str(Path(flags[name]).absolute())
+    return flags
+
+
+def provenance(args: RunFlags) -> dict[str, Any]:
+    """What started a run. Its script is the file that defines its Args."""
+    record: dict[str, Any] = {
         "run_id": uuid.uuid4().hex,
         "command": shlex.join(["python", *sys.orig_argv[1:]]),
+        "git_commit": None,
+        "script_sha256": None,
         "python_version": platform.python_version(),
     }
+    script = Path(getattr(sys.modules.get(type(args).__module__), "__file__", None) or "")
+    with suppress(OSError, subprocess.CalledProcessError):  # no file, no git or no repository
+        record["script_sha256"] = hashlib.sha256(script.read_bytes()).hexdigest()
+        head = ["git", "-C", str(script.parent), "rev-parse", "HEAD"]
+        record["git_commit"] = (
+            subprocess.check_output(head, stderr=subprocess.PIPE).decode().strip()
+        )
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            config[f"{package}_version"] = metadata.version(package)
-    config = as_json(args) | config | earlier | as_json(args)
-    config |= {"run_dir": str(folder), "resume": False}
+            record[f"{package}_version"] = metadata.version(package)
+    return record
+
+
+def is_provenance(key: str) -> bool:
+    return key in ("run_id", "command", "git_commit", "script_sha256") or key.endswith("_version")
+
+
+def write_config(folder: Path, args: RunFlags, earlier: dict[str, Any]) -> dict[str, Any]:
+    """`earlier` is the config of the run being resumed, if any, whose provenance is kept."""
+    origin = {key: x for key, x in (earlier or provenance(args)).items() if is_provenance(key)}
+    config = origin | as_json(args)
+    config |= {"run_dir": str(folder), "resume": False, "device": str(choose_device(args.device))}
     with atomic_write(folder / "config.json") as file:
         file.write(json.dumps(config, indent=2).encode() + b"\n")
     return config
-
-
-def open_config(folder: str, named_by: str = "--run-dir") -> dict[str, Any]:
-    path = Path(folder) / "config.json"
-    require(path.is_file(), f"{folder} holds no run: it has no config.json. Check {named_by}.")
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} ({describe(error)}). Repair or restore it.") from error
-    require(isinstance(config, dict) and "run_id" in config, f"plainrl did not write {path}.")
-    return config
-
-
-def read_config(args: Any) -> dict[str, Any]:
-    """The config of the existing run that `args.run_dir` names, if this script can continue it."""
-    require(args.run_dir, "--resume and --eval need --run-dir, the folder of an earlier run.")
-    config = open_config(args.run_dir)
-    known = {field.name for field in dataclasses.fields(args)} | {"run_id", "command"}
-    unknown = [flag(key) for key in config if key not in known and not key.endswith("_version")]
-    require(
-        not unknown,
-        f"{args.run_dir} was written by another script: this one has no {', '.join(unknown[:3])}.\n"
-        f"It was started with: {config.get('command')}",
-    )
-    return config
-
-
-def is_remote(env: Any) -> bool:
-    return str(env).lower() == "remote"
-
-
-def same_env(one: Any, other: Any) -> bool:
-    """Hopper is Hopper-v5. It is the checkpoint that knows the version."""
-    return len({re.sub(r"-v\d+$", "", str(env).lower()) for env in (one, other)}) == 1
-
-
-def check_unchanged(args: Any, config: dict[str, Any], may_change: set[str]) -> None:
-    # An environment may move to a client or back. The checkpoint verifies its name.
-    moved = is_remote(args.env) != is_remote(config.get("env"))
-    for name, value in as_json(args).items():
-        saved = config.get(name, value)
-        require(
-            name in may_change
-            or saved == value
-            or (name == "env" and (saved is None or same_env(saved, value)))
-            or (name in ("env", "env_kwargs") and moved),
-            f"The run in {args.run_dir} has {flag(name)} {config.get(name)}, not {value}.\n"
-            "Leave the flag out, or start a new run.",
-        )

@@ -1,49 +1,78 @@
 """Demonstrations as clone.py wants them: checked against the environment, and cut into chunks."""
 
+import copy
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from shared.buffers import Batch
-from shared.config import is_remote, same_env
 from shared.demo_files import read_demos
 from shared.errors import UserError, require
+from shared.flags import Movable, is_remote
+from shared.make_envs import RecordingFlags
+from shared.resuming import same_env
 from shared.spaces import ActionMap, observation_size
 
 SLACK = 1e-3  # rounding in a file's scaling may take an action this far past its bound
+
+
+@dataclass
+class DemoFiles:
+    demos: Movable[str | None] = None
+    """A robomimic HDF5 file or a DPPO npz file, such as --eval --save-demos writes."""
+    normalization: Movable[str | None] = None
+    """The ranges an npz was scaled by, or none. Default: in it, or normalization.npz beside it."""
+    obs_keys: list[str] = field(default_factory=list)
+    """The HDF5 observations to join, in order. Default: the environment's, or robomimic's."""
+
+
+@dataclass
+class CloneFlags(RecordingFlags, DemoFiles):
+    """All that plumbing alone reads, in clone.py."""
+
+    env: str | None = None  # type: ignore[assignment]
+    """The environment, for its action bounds and for --eval. Default: the one the file names."""
+
+    # Not flags here: the script declares these itself, and plumbing reads them too.
+    horizon = 1
+    policy = "flow"
 
 
 def is_local(env: str | None) -> bool:
     return bool(env) and not is_remote(env)
 
 
-def spaces_of(args: Any) -> tuple[Any, Any]:
+def spaces_of(args: CloneFlags) -> tuple[Any, Any]:
     from shared.gym_envs import make_env  # cloning for a remote environment needs no Gymnasium
 
-    with make_env(args.env, args.env_kwargs) as env:
+    with make_env(str(args.env), args.env_kwargs) as env:
         spaces = env.observation_space, env.action_space
     return spaces
 
 
-def observation_keys(args: Any) -> list[str]:
+def observation_keys(args: CloneFlags) -> list[str]:
     """The keys of a Dict observation, in the order in which they are flattened."""
     space = spaces_of(args)[0] if is_local(args.env) else None
     return list(space) if isinstance(space, Mapping) else []
 
 
-class DemoSet:
+class Demonstrations:
     """`raw_obs` is [L, O]. `action` is [L, H, A] in the policy's units, or [L, 1] if discrete.
 
     `executed`, [L, H], is false where a chunk reaches past the end of its episode.
-    Where the file names its environment, that fills in a missing --env.
+    `env` and `env_kwargs` are the flags', completed by what the file says of its environment.
     """
 
-    def __init__(self, args: Any, device: torch.device) -> None:
+    def __init__(self, args: CloneFlags, device: torch.device) -> None:
         require(args.demos, "Name a file of demonstrations with --demos.")
-        demos = read_demos(args.demos, args.normalization, args.obs_keys, observation_keys(args))
+        demos = read_demos(
+            str(args.demos), args.normalization, args.obs_keys, observation_keys(args)
+        )
+        args = copy.copy(args)
         if demos.env and not args.env:
             try:
                 from shared.gym_envs import find_env_id
@@ -55,6 +84,7 @@ class DemoSet:
             args.env = demos.env
         if same_env(args.env, demos.env):
             args.env_kwargs = demos.env_kwargs | args.env_kwargs
+        self.env, self.env_kwargs = args.env, args.env_kwargs
         self.obs_size, self.action_size = demos.obs.shape[1], demos.actions.shape[1]
         self.discrete = False
         actions = self.fit(demos.actions, args) if is_local(args.env) else demos.actions
@@ -81,7 +111,7 @@ class DemoSet:
             flush=True,
         )
 
-    def fit(self, actions: np.ndarray, args: Any) -> np.ndarray:
+    def fit(self, actions: np.ndarray, args: CloneFlags) -> np.ndarray:
         """The actions as a policy in --env would choose them."""
         observation_space, action_space = spaces_of(args)
         obs_size, space = observation_size(observation_space), ActionMap.of(action_space)

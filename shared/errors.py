@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
 
@@ -19,13 +20,16 @@ class EnvironmentsGone(UserError):
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """Around a command's main function: mistakes end it without a traceback."""
+    """Around a command's main function: a mistake shows no frames but the user's own."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except UserError as error:
-        sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+        from shared.tracebacks import users_frames
+
+        lines = [f"{users_frames(error)}error: {error}", *getattr(error, "__notes__", [])]
+        sys.exit(printable("\n".join(lines)))
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -35,9 +39,17 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
+@contextmanager
+def writing(path: Path, errors: type[Exception] = OSError) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise UserError(f"Cannot write {path} ({describe(error)}). Is the disk full?") from None
+
+
 def describe(error: BaseException) -> str:
     """An exception on one line, for quoting in a UserError."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return printable(f"{type(error).__name__}: {' '.join(str(error).split())}")
 
 
 def printable(text: str) -> str:
@@ -53,7 +65,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise UserError(
             f"{module} is needed but cannot be imported ({error}).\n"
             f'In the plainrl checkout, run: pip install -e ".[{extra}]"'
-        ) from error
+        ) from None
 
 
 def import_user_module(module: str) -> ModuleType:

@@ -6,16 +6,28 @@ import json
 import math
 import re
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 import tyro
 
 from shared.errors import UserError, require
 
+T = TypeVar("T")
+
+# A flag defines its run, and cannot change under --resume or --eval, unless it is one of these:
+Adjustable = Annotated[T, "adjustable"]  # defaults to the run's own value
+PerCall = Annotated[T, "adjustable", "per call"]  # belongs to one command, and is not remembered
+Movable = Annotated[T, "adjustable", "path"]  # names files, whose contents the checkpoint verifies
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def is_remote(env: object) -> bool:
+    return str(env).lower() == "remote"
 
 
 def parse_value(text: str) -> Any:
@@ -72,11 +84,32 @@ Port = Annotated[int, Range(0, 65535, "between 0 and 65535")]
 Seconds = Annotated[float, Range(math.ulp(0), 1e6, "above 0 and at most a million")]
 
 
-def check_ranges(args: Any) -> None:
-    for name, hint in get_type_hints(type(args), include_extras=True).items():
-        value = getattr(args, name)
-        for option in (hint, *getattr(hint, "__args__", ())):  # `Count | None` has two
-            for limits in getattr(option, "__metadata__", ()):
-                if isinstance(limits, Range) and value is not None:
-                    fits = limits.low <= value <= limits.high
-                    require(fits, f"{flag(name)} must be {limits.words}, not {value}.")
+def marks(hint: Any) -> Iterator[Any]:
+    """What is annotated anywhere in a type, such as the Range in `Adjustable[Count | None]`."""
+    yield from getattr(hint, "__metadata__", ())
+    for inner in get_args(hint):
+        yield from marks(inner)
+
+
+def flag_types(args: object) -> dict[str, Any]:
+    return get_type_hints(type(args), include_extras=True)
+
+
+def marked(args: object, mark: str) -> set[str]:
+    """The names of the flags that are "adjustable", "per call" or a "path"."""
+    types = flag_types(args)
+    names = {name for name, hint in types.items() if mark in marks(hint)}
+    if "per call" not in marks(types.get("resume")):  # a script copied from version 1 marks none
+        from shared.released.flags import MARKED
+
+        names |= MARKED[mark] & types.keys()
+    return names
+
+
+def check_ranges(args: object) -> None:
+    for name, hint in flag_types(args).items():
+        value = getattr(args, name, None)
+        for limits in marks(hint):
+            if isinstance(limits, Range) and value is not None:
+                fits = limits.low <= value <= limits.high
+                require(fits, f"{flag(name)} must be {limits.words}, not {value}.")

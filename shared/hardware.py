@@ -3,15 +3,29 @@
 import os
 import random
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
+from shared import ranks
 from shared.errors import UserError, require
+from shared.flags import Adjustable, Count
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+@dataclass
+class HardwareFlags:
+    seed: int = 1
+    """Seeds the networks, the sampling and the environments."""
+    _: KW_ONLY
+    device: Adjustable[str] = "auto"
+    """cpu, cuda or cuda:N. auto takes CUDA if present."""
+    threads: Adjustable[Count | None] = 1
+    """PyTorch's CPU threads. None takes all cores, from which small networks gain little."""
 
 
 def cores() -> int:
@@ -19,7 +33,14 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def cores_per_rank() -> int:
+    return max(1, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
 def choose_device(name: str) -> torch.device:
+    """Under torchrun, each rank takes a GPU of its own."""
+    if ranks.under_torchrun() and name != "cpu" and torch.cuda.is_available():
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, index = name.lower().partition(":")
@@ -37,16 +58,23 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
-def setup(args: Any) -> torch.device:
-    """Apply --device, --threads and --seed."""
+def init_torch(args: HardwareFlags) -> torch.device:
+    """Apply --device, --threads and --seed, and under torchrun join the other ranks."""
     device = choose_device(args.device)
-    args.device = str(device)  # for config.json and the start-up line
     require(0 <= args.seed < 2**32, f"--seed must lie in [0, 2**32), not {args.seed}.")
-    torch.set_num_threads(args.threads or cores())
+    torch.set_num_threads(args.threads or cores_per_rank())
     random.seed(args.seed)
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
+    ranks.join(device)
     return device
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """What --precision means on this device."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    bf16 = precision == "bf16" or (precision == "auto" and native)
+    return torch.bfloat16 if bf16 else torch.float32
 
 
 class RandomState:

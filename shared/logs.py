@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,19 +12,25 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from shared import ranks
 from shared.checkpoints import atomic_write
-from shared.errors import import_extra
+from shared.errors import import_extra, printable, writing
 
 CLONE_LOSS = "losses/clone_loss"  # shown where there is no return to show
+
+
+def warn(text: str) -> None:
+    if ranks.rank() == 0:
+        tqdm.write(f"warning: {printable(text)}", file=sys.stderr)
 
 
 def cut_log(path: Path, last_step: int) -> list[dict[str, Any]]:
     """Drop a log's rows past `last_step`, and a line that a crash left half written."""
     rows = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    rows = [row for row in rows if row["step"] <= last_step]
+        with suppress(ValueError, TypeError, KeyError):
+            if (row := json.loads(line))["step"] <= last_step:
+                rows.append(row)
     with atomic_write(path) as file:
         file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
     return rows
@@ -33,14 +40,16 @@ class Logs:
     """Opens a run's logs as they stood at `step`, so that no step is ever logged twice."""
 
     def __init__(self, folder: Path, config: dict[str, Any], step: int) -> None:
-        rows = cut_log(folder / "metrics.jsonl", step)
-        self.metrics = (folder / "metrics.jsonl").open("a", buffering=1)
-        for events in folder.glob("events.out.tfevents.*"):  # rebuilt from metrics.jsonl
-            events.unlink()
-        self.board = SummaryWriter(str(folder), max_queue=1000, flush_secs=10)
+        self.folder, rows = folder, cut_log(folder / "metrics.jsonl", step)
         self.origin = time.time() - (rows[-1]["seconds"] if rows else 0)
-        for row in rows:
-            self.plot(row)
+        self.other_hook, threading.excepthook = threading.excepthook, self.thread_failed
+        with writing(folder):
+            self.metrics = (folder / "metrics.jsonl").open("a", buffering=1)
+            for events in folder.glob("events.out.tfevents.*"):  # rebuilt from metrics.jsonl
+                events.unlink()
+            self.board = SummaryWriter(str(folder), max_queue=1000, flush_secs=10)
+            for row in rows:
+                self.plot(row)
         self.wandb = None
         if project := config.get("wandb_project"):
             self.wandb = import_extra("wandb", "wandb").init(
@@ -52,23 +61,32 @@ class Logs:
                 dir=folder,
             )
 
+    def thread_failed(self, failure: threading.ExceptHookArgs) -> None:
+        """TensorBoard's writer raises its error again at the next write, where we report it."""
+        if not type(failure.thread).__module__.startswith("tensorboard."):
+            self.other_hook(failure)
+
     def plot(self, row: dict[str, Any]) -> None:
         for name, value in row.items():
             if name not in ("step", "seconds"):
                 self.board.add_scalar(name, value, row["step"], self.origin + row["seconds"])
 
     def write(self, row: dict[str, Any]) -> None:
-        self.metrics.write(json.dumps(row) + "\n")
-        self.plot(row)
+        with writing(self.folder):
+            self.metrics.write(json.dumps(row) + "\n")
+            self.plot(row)
         if self.wandb:
             self.wandb.log(row, step=row["step"])
 
     def sync(self) -> None:
-        os.fsync(self.metrics.fileno())
+        with writing(self.folder):
+            os.fsync(self.metrics.fileno())
 
     def close(self) -> None:
-        self.metrics.close()
-        self.board.close()
+        for log in (self.metrics, self.board):
+            with suppress(OSError):  # a row that could not be written has been reported
+                log.close()
+        threading.excepthook = self.other_hook
         if self.wandb:
             self.wandb.finish()
 
@@ -99,7 +117,7 @@ class Progress:
 
     def show(self, done: int, row: dict[str, Any]) -> None:
         now = time.monotonic()
-        left = (now - self.began) / (done - self.first) * (self.total - done)
+        left = (now - self.began) / max(done - self.first, 1) * (self.total - done)
         recent = row.get("charts/return_last_100", row.get("charts/episodic_return"))
         shown = "-" if recent is None else f"{recent:,.{0 if abs(recent) >= 100 else 2}f}"
         score = f"loss {row[CLONE_LOSS]:.3g}" if CLONE_LOSS in row else f"return {shown}"
@@ -109,7 +127,7 @@ class Progress:
         )
         if not self.bar.disable:
             self.bar.set_description_str(text, refresh=False)
-            self.bar.update()
+            self.bar.update(done - self.bar.n)
         elif now - self.printed >= 10 or done == self.total:
             print(f"{done / self.total:4.0%}  {text}", flush=True)
             self.printed = now

@@ -1,17 +1,64 @@
 """From `--env` to a VectorEnv, whose environments run on this machine or in clients."""
 
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
 
-from shared.config import is_remote
+from shared.config import RunFlags
 from shared.errors import UserError
+from shared.flags import Adjustable, Count, Kwargs, PerCall, Port, Seconds, is_remote
 from shared.vector_env import VectorEnv
 
 EVAL_SEED_OFFSET = 2**32  # evaluation never starts from the states that training did
 
 
-def make_envs(args: Any, continuous: bool = False) -> VectorEnv:
+@dataclass
+class EnvChoice:
+    env: str = "Hopper"
+    """A short name, a Gymnasium id, module:Id for your own, or remote to wait for clients."""
+    env_kwargs: Kwargs = field(default_factory=dict)
+    """Options for the environment, as key=value pairs or a JSON object."""
+    _: KW_ONLY
+    host: Adjustable[str] = "127.0.0.1"
+    """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
+    port: Adjustable[Port] = 8000
+    """With --env remote, the port that clients dial."""
+    env_timeout: Adjustable[Seconds] = 60.0
+    """Seconds that a client may take over one decision before it counts as frozen."""
+    client_wait: Adjustable[Seconds] = 300.0
+    """Seconds to wait for a lost client's replacement, before saving and stopping."""
+
+
+@dataclass(kw_only=True)
+class EnvFlags(RunFlags, EnvChoice):
+    eval_episodes: Adjustable[Count] = 10
+    """Episodes that --eval plays."""
+    greedy: Adjustable[bool] = True
+    """With --eval, take the likeliest action, or denoise from zero, instead of sampling."""
+
+    # Not flags here: a script that trains declares these itself, and plumbing reads them too.
+    num_envs, total_steps = 1, 0
+
+
+@dataclass(kw_only=True)
+class RecordingFlags(EnvFlags):
+    video: PerCall[bool] = False
+    """With --eval, film the first episode."""
+    save_demos: PerCall[str | None] = None
+    """With --eval, record the episodes in this .npz or .hdf5 file, for clone.py."""
+
+
+@dataclass(kw_only=True)
+class ControlFlags(RecordingFlags):
+    """All that plumbing alone reads, in a script that trains on states."""
+
+    fast_path: Adjustable[bool] = True
+    """Step the five MuJoCo locomotion tasks as one batch instead of through Gymnasium."""
+    env_workers: Adjustable[Count | None] = None
+    """Threads or processes that step the environments. Default: all cores, where that pays."""
+
+
+def make_envs(args: RecordingFlags, continuous: bool = False) -> VectorEnv:
     """The environments for training, or with `--eval` a single one."""
-    seed = args.seed + EVAL_SEED_OFFSET * args.eval
+    seed = args.seed + EVAL_SEED_OFFSET if args.eval else args.seed
     if is_remote(args.env):  # each side needs packages that the other can do without
         from shared.remote.remote_env import RemoteEnv
 

@@ -51,6 +51,14 @@ class ObservationNormalizer(nn.Module):
         self.shift.copy_(self.moments.mean)
         self.scale.copy_((self.moments.var + 1e-8).rsqrt())
 
+    def unscale_constant_features(self) -> None:
+        """For statistics that will stay frozen, as a clone's do.
+
+        Divided by a deviation near zero, the least change in such a feature would reach the clip.
+        """
+        rounding = 1e-5 + 1e-6 * self.moments.mean.abs()
+        self.scale[self.moments.var.sqrt() < rounding] = 1.0
+
 
 class RewardNormalizer(nn.Module):
     """Divides rewards by the standard deviation of their discounted sum.

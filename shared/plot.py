@@ -13,14 +13,20 @@ from typing import Annotated, Any
 import numpy as np
 import tyro
 
-from shared.config import ADJUSTABLE, open_config
+from shared.config import is_provenance
 from shared.errors import UserError, describe, import_extra, printable, reported, require
 from shared.flags import Count, check_ranges, flag
+from shared.resuming import open_config
 
 USUAL_METRICS = ("charts/return_last_100", "charts/episodic_return", "losses/clone_loss")
-# Of the flags that a resumed run may change, these make it another experiment.
-TELLING = {"lr", "critic_lr", "total_steps", "iterations", "model", "data", "demos"}
-BOOKKEEPING = (ADJUSTABLE - TELLING) | {"seed", "run_id", "command"}
+# Runs that differ only in these flags are the same experiment.
+BOOKKEEPING = {"seed", "run_dir", "resume", "eval", "video", "save_demos", "wandb_project"}
+BOOKKEEPING |= {"checkpoint_every", "eval_episodes", "eval_every", "eval_data", "greedy"}
+BOOKKEEPING |= {"device", "threads", "precision", "compile", "fast_path", "env_workers"}
+BOOKKEEPING |= {"micro_batch_size", "micro_batch_tokens", "sample_batch_size", "concurrent_envs"}
+BOOKKEEPING |= {"activation_checkpointing", "skip_zero_gradients", "normalization", "tokenizer"}
+BOOKKEEPING |= {"host", "port", "env_servers", "env_retries"}
+BOOKKEEPING |= {"env_timeout", "episode_timeout", "client_wait"}
 
 
 @dataclass
@@ -67,7 +73,7 @@ def settings_of(folder: Path) -> dict[str, str]:
     config = open_config(str(folder), "the folder")
     words = str(config.get("command", "")).split()
     script = next((x for x in words[1:] if not x.startswith("-")), "")
-    kept = {k: x for k, x in config.items() if k not in BOOKKEEPING and not k.endswith("_version")}
+    kept = {k: x for k, x in config.items() if k not in BOOKKEEPING and not is_provenance(k)}
     texts = {flag(k): x if isinstance(x, str) else json.dumps(x) for k, x in kept.items()}
     return {"": Path(script).name.removesuffix(".py").removeprefix("algos."), **texts}
 
@@ -104,6 +110,17 @@ def grouped(curves: list[Curve]) -> dict[str, list[Curve]]:
     return groups
 
 
+def one_run_a_seed(group: list[Curve]) -> list[Curve]:
+    """Two runs of one seed are not two samples. The one that got further is kept."""
+    kept: dict[str, Curve] = {}
+    for curve in sorted(group, key=lambda curve: -curve.steps[-1]):
+        seed = str(open_config(str(curve.folder), "the folder").get("seed", curve.folder))
+        if kept.setdefault(seed, curve) is not curve:
+            twin = f"the same seed, {seed}, and the same settings as {kept[seed].folder}"
+            print(printable(f"warning: skipping {curve.folder}: it has {twin}"))
+    return list(kept.values())
+
+
 def aligned(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray]:
     """The steps that all these runs have reached, and their values there, [runs, steps]."""
     start, end = max(c.steps[0] for c in curves), min(c.steps[-1] for c in curves)
@@ -116,8 +133,9 @@ def main(args: Args) -> None:
     check_ranges(args)
     figure = import_extra("matplotlib.figure", "plot").Figure((8, 5), layout="constrained")
     axes, (metric, curves) = figure.subplots(), read_curves(args)
+    groups = {label: one_run_a_seed(group) for label, group in grouped(curves).items()}
     print(f"| Runs | Seeds | Step | {metric} | Deviation | Least to most |\n" + "|---" * 6 + "|")
-    lines, groups = [], grouped(curves)
+    lines = []
     for label, group in groups.items():
         steps, values = aligned(group)
         lines += axes.plot(steps, values.mean(0), marker="." if len(steps) < 30 else "")

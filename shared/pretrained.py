@@ -1,101 +1,30 @@
-"""`--init-from`: starting from the policy of another run, usually one of clone.py."""
+"""Starting from the policy of another run, usually one of clone.py. init_from.py does the work."""
 
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from torch import nn
 
-from shared.checkpoints import CHECKPOINT, load_checkpoint
-from shared.config import is_remote, open_config
-from shared.errors import require
-from shared.flags import flag
 from shared.vector_env import VectorEnv
 
-SHAPE = ("hidden_size", "horizon")  # the weights fit nothing else
-SAMPLER = ("policy", "replan", "denoise_steps", "init_std", "min_std", "noise_level")
-TRAINERS = {"gaussian": "ppo_mujoco.py", "flow": "fpo.py or dppo.py", "diffusion": "dppo.py"}
+
+class FinetuneFlags(Protocol):
+    """What --init-from reads of a trainer's Args."""
+
+    init_from: str | None
+    critic_warmup: int
+    finetune_defaults: ClassVar[dict[str, float]]
+    env: str
+    env_kwargs: dict[str, Any]
+    run_dir: str | None
+    resume: bool
+    total_steps: int
+    num_envs: int
+    num_steps: int
 
 
-def policy_kind(settings: dict[str, Any]) -> str:
-    """ppo_mujoco.py and fpo.py train one kind each, and so have no --policy."""
-    return settings.get("policy", "flow" if "denoise_steps" in settings else "gaussian")
+def load_pretrained(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> None:
+    """With --init-from, copy in the policy and its observation statistics, but not the critic."""
+    if args.init_from:
+        from shared.init_from import copy_policy
 
-
-def source_config(args: Any) -> dict[str, Any]:
-    config = open_config(args.init_from, "--init-from")
-    require("hidden_size" in config, f"{args.init_from} holds no control policy to start from.")
-    config["policy"] = policy_kind(config)
-    return config
-
-
-def inherited_defaults(args: Any) -> dict[str, Any]:
-    """What a fine-tuning run's flags default to. `args` holds the script's usual defaults."""
-    config = source_config(args)
-    names = [name for name in (*SHAPE, *SAMPLER) if hasattr(args, name) and name in config]
-    if config["policy"] == "gaussian":  # so that load_pretrained, not the parser, refuses it
-        names = [name for name in names if name not in ("policy", "denoise_steps")]
-    env = {"env": config["env"] or "", "env_kwargs": config["env_kwargs"]}
-    return {name: config[name] for name in names} | env | args.finetune_defaults
-
-
-def check_action_units(config: dict[str, Any], envs: VectorEnv) -> None:
-    """A policy cloned without an environment took its actions' bounds to be -1 and 1."""
-    space = envs.action_map
-    known = config["env"] and not ("demos" in config and is_remote(config["env"]))
-    require(
-        known or not (space.discrete or space.centre.any() or (space.radius != 1).any()),
-        f"The policy was cloned without --env, and {envs.name}'s actions do not span [-1, 1].\n"
-        f"Clone it again with --env {envs.name}.",
-    )
-
-
-def load_pretrained(args: Any, envs: VectorEnv, agent: nn.Module) -> None:
-    """Copy in the policy and its observation statistics. The critic starts afresh."""
-    if not args.init_from:
-        return
-    resumed = args.resume and Path(args.run_dir, CHECKPOINT).exists()
-    if (
-        resumed
-        and load_checkpoint(Path(args.run_dir), open_config(args.run_dir)["run_id"])["state"]
-    ):
-        return  # the run has weights of its own by now, and the source may be gone
-    source, config = args.init_from, source_config(args)
-    theirs, ours = config["policy"], policy_kind(vars(args))
-    require(
-        theirs == ours,
-        f"{source} holds a {theirs} policy, and this run would train a {ours} one.\n"
-        f"Fine-tune it with {TRAINERS.get(theirs)}, or clone a {ours} policy.",
-    )
-    check_action_units(config, envs)
-    state = load_checkpoint(Path(source), config["run_id"])["state"]
-    require("agent" in state, f"{source} has no trained weights yet. Resume it first.")
-    saved = state["agent"]
-    fixed = list(SHAPE)
-    if any(name.startswith("base.") for name in saved):  # two networks, sharing the steps out
-        fixed += ["denoise_steps", "trained_denoise_steps"]
-    elif ours == "diffusion":  # it knows only the noise levels of its own schedule
-        fixed += ["denoise_steps"]
-    for name in fixed:
-        value = config.get(name, 1)
-        require(
-            getattr(args, name, 1 if name in SHAPE else None) == value,
-            f"The policy in {source} needs {flag(name)} {value}, in a script that has that flag.",
-        )
-
-    weights = agent.state_dict()
-    for name, fresh in weights.items():
-        if name.startswith("critic."):
-            continue
-        value = saved.get(name, saved.get(name.replace("base.", "actor.", 1)))
-        found = "missing" if value is None else list(value.shape)
-        require(
-            found == list(fresh.shape),
-            f"The policy in {source} does not fit {args.env}: its {name} is {found}, not "
-            f"{list(fresh.shape)}.\nThe observations and actions must be those it was trained on.",
-        )
-        weights[name] = value
-    require(("log_std" in saved) == ("log_std" in weights), f"{source} has continuous actions.")
-    agent.load_state_dict(weights)
-    warmup = args.critic_warmup * args.num_envs * args.num_steps * vars(args).get("replan", 1)
-    if args.total_steps < warmup + warmup / max(args.critic_warmup, 1):
-        print(f"warning: --critic-warmup takes {warmup:,} steps: the policy will not change.")
+        copy_policy(args, envs, agent)

@@ -1,14 +1,15 @@
 """Environments on the trainer's own machine: choosing the route that steps them."""
 
 import time
-from typing import Any
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
 
 from shared.gym_envs import batched_mujoco, find_env_id, make_env
 from shared.hardware import cores
-from shared.simulators import InProcess, Simulator, Workers
+from shared.make_envs import ControlFlags, RecordingFlags
+from shared.simulators import InProcess, Simulator
 from shared.spaces import ActionMap, observation_size
 from shared.vector_env import VectorEnv
 
@@ -17,11 +18,11 @@ MAX_PROCESSES = 16  # unless asked for more: each imports the script, and with i
 PIPE_SECONDS, WORKER_START_SECONDS = 3e-4, 5.0  # what workers cost per call, and once
 
 
-def count_workers(args: Any) -> int:
+def count_workers(args: ControlFlags) -> int:
     return min(args.env_workers or cores(), args.num_envs)
 
 
-def workers_pay_off(env: gym.Env, args: Any) -> bool:
+def workers_pay_off(env: gym.Env, args: ControlFlags) -> bool:
     """Time a few steps of a spare copy. The answer changes a run's speed, never its results."""
     env.reset(seed=0)
     env.action_space.seed(0)
@@ -32,26 +33,30 @@ def workers_pay_off(env: gym.Env, args: Any) -> bool:
         times.append(time.perf_counter() - start)
         if terminated or truncated:
             env.reset()
-    saved = float(np.median(times)) * (1 - 1 / count_workers(args)) - PIPE_SECONDS / args.num_envs
-    return saved * args.total_steps > WORKER_START_SECONDS
+    alone = float(np.median(times))
+    shared_out = alone / count_workers(args) + PIPE_SECONDS / args.num_envs
+    return (alone - shared_out) * args.total_steps > WORKER_START_SECONDS
 
 
-def choose_route(env: gym.Env, args: Any) -> tuple[Simulator, str]:
+def choose_route(env: gym.Env, args: ControlFlags) -> tuple[Simulator, str]:
     assert env.spec is not None
     workers = count_workers(args)
-    off = "the fast path is off"
-    batched = batched_mujoco(env, args.num_envs, workers) if args.fast_path else off
+    batched: Simulator | str = "the fast path is off"  # or why there is none
+    if args.fast_path:
+        batched = batched_mujoco(env, args.num_envs, workers)
     if not isinstance(batched, str):
-        return batched, f"batched MuJoCo on {workers} thread{'s' * (workers > 1)}"
+        return batched, f"batched MuJoCo on {workers} thread{'s' if workers > 1 else ''}"
     workers = workers if args.env_workers else min(workers, MAX_PROCESSES)
     if workers > 1 and (args.env_workers or workers_pay_off(env, args)):
+        from shared.workers import Workers
+
         route = f"Gymnasium in {workers} worker processes ({batched})"
         return Workers(env.spec, args.num_envs, workers), route
     copies = [gym.make(env.spec) for _ in range(args.num_envs)]
     return InProcess(copies), f"Gymnasium in this process ({batched})"
 
 
-def local_envs(args: Any, seed: int) -> VectorEnv:
+def local_envs(args: RecordingFlags, seed: int) -> VectorEnv:
     """With `--eval`, a single one of Gymnasium's own."""
     kwargs = dict(args.env_kwargs, **({"render_mode": "rgb_array"} if args.video else {}))
     if args.eval and gym.spec(find_env_id(args.env)).max_episode_steps is None:
@@ -62,7 +67,7 @@ def local_envs(args: Any, seed: int) -> VectorEnv:
     if args.eval:
         return VectorEnv(InProcess([env]), *about, 1, seed)
     with env:
-        simulator, route = choose_route(env, args)
+        simulator, route = choose_route(env, cast(ControlFlags, args))  # it trains
     envs = VectorEnv(simulator, *about, args.num_envs, seed)
     print(f"{envs.name} x {args.num_envs}: {route}", flush=True)
     return envs

@@ -1,4 +1,8 @@
 import functools
+import os
+
+# Otherwise torch's idle threads spin, which slows tests that run side by side many times over.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch

@@ -105,15 +105,29 @@ def run_main(script, *flags):
     script.main(parse_args(script.Args, [str(flag) for flag in flags]))
 
 
-def load_language(script, model, reference=False, **settings):
+def load_language(script, model, reference=False, heads=None, **settings):
     """A language script's arguments, environments and policy, as its main would make them."""
+    from shared.language.envs import TextEnvs
     from shared.language.policy import Policy
-    from shared.language.rollouts import TextEnvs
 
     defaults = {"env": ["toy_tasks:Chatter"], "prompts": 3, "group_size": 4}
     args = script.Args(model, **{**defaults, **settings})
     envs = TextEnvs(args)
-    return args, envs, Policy(args, envs.chat, torch.device("cpu"), reference)
+    return envs.fill_in(args), envs, Policy(args, envs.chat, torch.device("cpu"), reference, heads)
+
+
+def sample(policy, envs, prompts, group_size):
+    """Groups of training episodes, through GRPO's own turn loop."""
+    from algos import grpo_llm
+
+    args = envs.fill_in(grpo_llm.Args(group_size=group_size))
+    return grpo_llm.sample_groups(policy, envs, prompts, args)
+
+
+def held_out(policy, envs):
+    from algos import grpo_llm
+
+    return grpo_llm.held_out(policy, envs, envs.fill_in(grpo_llm.Args()))
 
 
 def last_json(text):

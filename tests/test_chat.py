@@ -8,7 +8,7 @@ import tiny_models
 
 from shared.errors import UserError
 from shared.language.chat import Chat
-from shared.language.messages import tidy
+from shared.text_envs.messages import tidy
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
 TEMPLATES = {  # special tokens, of which the last closes a turn

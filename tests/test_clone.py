@@ -180,3 +180,13 @@ def test_a_policy_that_does_not_fit_is_refused(policy, script, flags, message):
     with pytest.raises(UserError, match=message):
         run_main(script, "--init-from", "clone", *flags.split(), "--run-dir", "run")
     assert not Path("run").exists()
+
+
+def test_a_feature_that_the_demonstrations_never_vary_is_harmless():
+    obs = np.random.default_rng(0).normal(size=(40, 3))
+    obs[:, 1] = 0.8
+    source = demos(obs, obs[:, :1])
+    run_main(clone, *source, "--env", "Pendulum", "--total-steps", 1, "--run-dir", "clone")
+    agent = clone.make_agent(3, 1, False, clone.Args())
+    agent.load_state_dict(checkpoint("clone")["state"]["agent"])
+    assert agent.normalizer(torch.tensor([0, 0.801, 0]))[1].item() == pytest.approx(1e-3, abs=1e-6)

@@ -13,9 +13,9 @@ from envs.compare import Compare
 from envs.pick_tool import PickTool
 from shared.errors import UserError
 from shared.language import loading
-from shared.language.answers import matches_answer
-from shared.language.data_task import PROMPT_COLUMNS, DataTask, messages_of
-from shared.language.tables import Row, read_rows
+from shared.text_envs.rewards import matches_answer
+from shared.text_envs.table_env import PROMPT_COLUMNS, DataTask, messages_of
+from shared.text_envs.tables import Row, read_rows
 
 EXPECTED = [("Café, or tea?", "007"), ('Say "hi"\nnow', "hi")]
 CSV = 'question,answer\n"Café, or tea?",007\n"Say ""hi""\nnow",hi\n'

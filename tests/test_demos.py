@@ -11,7 +11,7 @@ from helpers import last_json, run_main
 
 from algos import clone, fpo, ppo_mujoco
 from shared.demo_files import read_demos
-from shared.demos import DemoSet
+from shared.demos import Demonstrations
 from shared.errors import UserError
 
 SHORT = ["--num-envs", 2, "--num-steps", 4, "--minibatch-size", 4, "--total-steps", 32]
@@ -52,7 +52,7 @@ def robomimic_file(h5py, **changes):
 
 
 def load(**settings):
-    return DemoSet(clone.Args(**settings), torch.device("cpu"))
+    return Demonstrations(clone.Args(**settings), torch.device("cpu"))
 
 
 def test_npz_is_unscaled_then_fitted_to_the_bounds_and_chunked_within_episodes():

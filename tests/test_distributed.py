@@ -16,13 +16,13 @@ from two_ranks import one_update
 from algos import reinforce_pp_llm as reinforce
 
 
-def torchrun(script, *flags):
+def torchrun(script, *flags, fails=False):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     command = [*launcher, "--local-addr", "127.0.0.1", ROOT / script, *map(str, flags)]
     done = subprocess.run(command, env=ENVIRON, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout
+    assert bool(done.returncode) == fails, done.stderr[-4000:]
+    return done.stdout + done.stderr
 
 
 def test_two_ranks_make_the_same_update_as_one(tiny):
@@ -34,6 +34,8 @@ def test_two_ranks_make_the_same_update_as_one(tiny):
         {"script": "grpo", **text, "precision": "bf16", "activation_checkpointing": True},
         {"script": "reinforce", **text, "lora_rank": 2, "num_minibatches": 3},
         {"script": "reinforce", **vision, "micro_batch_tokens": 1, "entropy_coef": 0.1},
+        {"script": "ppo", **text, "epochs": 2},
+        {"script": "ppo", **text, "lora_rank": 2, "micro_batch_tokens": 10_000},
     ]
     torchrun("tests/two_ranks.py", json.dumps(cases))
     results = torch.load("results.pt", weights_only=False)
@@ -73,3 +75,15 @@ def test_each_rank_has_its_own_workers_and_their_faults_are_added_up(tiny):
         assert row["generate/env_init_failures"] == 2 and row["charts/episodes"] == 6
     assert out.count("Env init failures: 2/8") == 2
     assert not any(map(psutil.pid_exists, map(int, Path("pids").read_text().split())))
+
+
+def test_an_error_on_one_rank_saves_what_all_had_finished(tiny):
+    reward = "import os\ncalls = []\ndef score(reply, row):\n    calls.append(1)\n"
+    reward += "    return len(reply) / (len(calls) < 5 or os.environ['RANK'] == '0')\n"
+    Path("my_reward.py").write_text(reward)
+    Path("a.csv").write_text("question\nx\ny\n")
+    flags = ["--model", tiny("qwen2"), "--data", "a.csv", "--reward", "my_reward:score"]
+    flags += ["--prompts", 4, "--max-new-tokens", 3, "--device", "cpu", "--run-dir", "run"]
+    out = torchrun("algos/ppo_llm.py", *flags, fails=True)
+    assert "my_reward.py" in out and "ZeroDivisionError" in out
+    assert checkpoint("run")["iteration"] == 2 and Path("run/model/heads.pt").exists()

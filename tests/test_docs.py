@@ -37,7 +37,7 @@ def test_links_to_sections_find_their_heading():
 
 def test_every_command_parses():
     text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
-    commands = re.findall(r"(?:python|torchrun \S+ \d) algos/(\w+)\.py([^`\n]*)", text)
+    commands = re.findall(r"(?:python|torchrun(?: --\S+ \S+)+) algos/(\w+)\.py([^`\n]*)", text)
     assert len(commands) > 10
     for script, flags in commands:
         tyro.cli(importlib.import_module(f"algos.{script}").Args, args=shlex.split(flags))
@@ -73,16 +73,37 @@ def test_the_own_environment_example_learns():
     )
 
 
-def test_the_worked_modification_applies_checks_out_and_learns():
-    page, script = (ROOT / "docs/modify.md").read_text(), Path(ppo_mujoco.__file__).read_text()
+def apply_example(heading, original, name):
+    """Make the copy that a section of modify.md describes, and its check.py."""
+    sections = (ROOT / "docs/modify.md").read_text().split("\n## ")
+    (page,) = [section for section in sections if section.startswith(heading)]
+    script = Path(original.__file__).read_text()
     for diff in re.findall(r"```diff\n(.*?)```", page, re.DOTALL):
         lines = diff.splitlines(keepends=True)
         old, new = ("".join(x[1:] for x in lines if x[0] != other) for other in "+-")
         assert script.count(old) == 1
         script = script.replace(old, new)
     shutil.copytree(ROOT / "shared", "shared")
-    Path("ppo_kl.py").write_text(script)
-    Path("check.py").write_text(re.search(r"# test_ppo_kl.py\n(.*?)```", page, re.DOTALL)[1])
+    Path(name).write_text(script)
+    Path("check.py").write_text(re.search(rf"# test_{name}\n(.*?)```", page, re.DOTALL)[1])
+    return page
+
+
+def test_the_language_modification_applies_checks_out_and_learns(tiny):
+    page = apply_example("Language", grpo_llm, "gspo.py")
+    flags = re.search(r"python gspo.py (.*)", page)[1].split()
+    flags += ["--model", tiny("qwen2"), "--env", "toy_tasks:FirstTurnCounts", "--lr", "0.01"]
+    flags += ["--iterations", "30", "--eval-every", "0", "--threads", "1", "--run-dir", "run"]
+    for command in (["check.py"], ["gspo.py", *flags]):
+        done = subprocess.run([sys.executable, *command], capture_output=True, env=ENVIRON)
+        assert done.returncode == 0, done.stderr
+    first, *_, last = rows("run")
+    assert first["charts/episodic_return"] < 0.65 and last["charts/episodic_return"] > 0.9
+    assert first["losses/clipfrac"] > 0 and first["checks/ratio_error"] < 1e-4
+
+
+def test_the_control_modification_applies_checks_out_and_learns():
+    apply_example("Control", ppo_mujoco, "ppo_kl.py")
     flags = ["--env", "CartPole", "--total-steps", "30000", "--kl-coef", "1", "--run-dir", "run"]
     for command in (["check.py"], ["ppo_kl.py", *flags], ["-m", "shared.plot", "run"]):
         if command[0] == "-m":

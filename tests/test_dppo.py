@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributions import Normal
 from torch.testing import assert_close
 
-from algos import dppo
+from algos import dppo, dppo_pi05
 from shared.make_envs import make_envs
 
 CPU = torch.device("cpu")
@@ -105,10 +105,23 @@ def test_a_long_untrained_chain_ends_in_the_first_gaussian(policy):
     assert [mean.item(), std.item()] == pytest.approx([0, 0.3], abs=0.015)
 
 
-def test_log_prob_is_a_mean_over_what_was_executed():
+def test_log_prob_counts_what_was_executed_over_a_constant():
     x = torch.tensor([[[1.0, 3], [0, 2], [50, 50], [50, 50]]])
     found = dppo.step_log_prob(Normal(0.0, 1.0), x, torch.tensor([[True, True, False]]))
-    assert found.item() == pytest.approx(-(1 + 9 + 0 + 4) / 8 - math.log(2 * math.pi) / 2)
+    assert found.item() == pytest.approx(-(14 / 2 + 2 * math.log(2 * math.pi)) / 6)
+
+
+@pytest.mark.parametrize("script", [dppo, dppo_pi05])
+def test_a_constant_advantage_has_no_gradient_where_an_action_can_end_the_episode(script):
+    mean = torch.zeros((), requires_grad=True)
+    quantiles = Normal(0.0, 1.0).icdf((torch.arange(100) + 0.5) / 100)
+    x = torch.cartesian_prod(quantiles, quantiles)  # every chunk of two actions
+    executed = torch.stack([x[:, 0].isfinite(), x[:, 0] < 0], 1)
+    if script is dppo:
+        log_prob = dppo.step_log_prob(Normal(mean, 1.0), x[..., None], executed)
+    else:
+        log_prob = script.step_log_prob(Normal(mean, 1.0), x[:, None, :, None], executed, 1)
+    assert abs(torch.autograd.grad(log_prob.mean(), mean)[0]) < 1e-5
 
 
 @pytest.mark.parametrize("policy", POLICIES)

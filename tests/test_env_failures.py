@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 from failing_tasks import Gated, Outage
-from helpers import checkpoint, load_language, rows, run_main, until
+from helpers import checkpoint, held_out, load_language, rows, run_main, sample, until
 
 from algos import grpo_llm as grpo
 from algos import reinforce_pp_llm as reinforce
 from shared.errors import UserError
-from shared.language import rollouts, sampler, scheduler
+from shared.language import envs as language_envs
+from shared.language import sampler
 from shared.language.episodes import Episode
 from shared.logs import Progress
+from shared.text_envs import scheduler
 
 both = pytest.mark.parametrize("script", [grpo, reinforce])
 
@@ -22,7 +24,7 @@ both = pytest.mark.parametrize("script", [grpo, reinforce])
 @pytest.fixture(autouse=True)
 def fresh_cues(monkeypatch):
     monkeypatch.setattr(scheduler, "BACK_OFF", 0.001)
-    monkeypatch.setattr(rollouts, "SKIP_PAUSE", 0.001)
+    monkeypatch.setattr(language_envs, "SKIP_PAUSE", 0.001)
     monkeypatch.setattr(Outage, "resets", itertools.count())
     monkeypatch.setattr(Gated, "gate", threading.Event())
     monkeypatch.setattr(Gated, "steps", [])
@@ -69,7 +71,7 @@ def test_a_retry_plays_the_same_problem_from_its_start(tiny):
     _, envs, policy = load_language(
         grpo, tiny("qwen2"), env=["failing_tasks:Touchy"], env_retries=30
     )
-    for group in envs.sample(policy, 3, 4):
+    for group in sample(policy, envs, 3, 4):
         assert len(group) == 4 and len({e.transcript[0] for e in group}) == 1
         assert all(len(e.rewards) == len(e.stops) == 2 and e.reward <= 2 for e in group)
     assert envs.end_iteration()["generate/env_step_errors"] >= 4
@@ -102,7 +104,7 @@ def test_an_outage_while_resampling_leaves_the_flat_groups(tiny):
 
 def test_an_image_that_the_model_refuses_loses_its_episode_alone(tiny):
     _, envs, policy = load_language(grpo, tiny("qwen2_5_vl"), env=["failing_tasks:Sliver"])
-    assert list(map(len, envs.sample(policy, 2, 2))) == [2]
+    assert list(map(len, sample(policy, envs, 2, 2))) == [2]
 
 
 def test_episodes_that_break_the_sampler_are_saved(tiny, monkeypatch):
@@ -139,7 +141,7 @@ def test_an_episode_has_a_time_limit_of_its_own(tiny):
         grpo, tiny("qwen2"), episode_timeout=0.5, eval_episodes=2, **task
     )
     with pytest.raises(UserError, match=r"Every held-out episode was lost(.|\n)* took"):
-        envs.validate(policy)
+        held_out(policy, envs)
     assert envs.end_iteration()["generate/env_timeouts"] == 2
 
 
@@ -152,7 +154,7 @@ def test_one_slow_episode_does_not_hold_the_others_up(tiny):
     threading.Thread(
         target=lambda: (until(lambda: "groups 2/3" in shown), Gated.gate.set())
     ).start()
-    assert list(map(len, envs.sample(policy, 3, 4))) == [4] * 3
+    assert list(map(len, sample(policy, envs, 3, 4))) == [4] * 3
     assert Gated.steps[:16] == [False] * 16 and shown[-1] == "groups 3/3"
 
 
@@ -178,17 +180,17 @@ def test_a_carried_group_keeps_the_log_probabilities_it_was_sampled_with(tiny, s
         assert envs.end_iteration()["generate/stale_episodes"] == 0
         return moved
 
-    assert not learn([e for group in envs.sample(policy, 3, 4) for e in group]).any()
+    assert not learn([e for group in sample(policy, envs, 3, 4) for e in group]).any()
     held = envs.groups[0]
     before = {e: list(e.log_probs) for e in envs.scheduler.episodes_of(held)}
     Gated.gate.set()
-    episodes = [e for group in envs.sample(policy, len(envs.groups) + 3, 4) for e in group]
+    episodes = [e for group in sample(policy, envs, len(envs.groups) + 3, 4) for e in group]
     while not held.done:
-        episodes += [e for group in envs.sample(policy, 1, 4) for e in group]
+        episodes += [e for group in sample(policy, envs, 1, 4) for e in group]
     assert all(e in episodes and e.log_probs[: e.stale] == old for e, old in before.items())
     assert any(0 < e.stale < len(e.sampled) for e in before)
     assert learn(episodes).any()
-    assert len(envs.validate(policy)) == 2 and len(envs.sample(policy, 3, 4)) == 3
+    assert len(held_out(policy, envs)) == 2 and len(sample(policy, envs, 3, 4)) == 3
 
 
 @pytest.mark.parametrize("lag", [1, 2])

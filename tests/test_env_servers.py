@@ -11,9 +11,11 @@ import torch
 from helpers import (
     ENVIRON,
     finish,
+    held_out,
     load_language,
     rows,
     run_main,
+    sample,
     start,
     start_module,
     until,
@@ -66,8 +68,8 @@ def test_workers_give_the_episodes_that_threads_do(tiny):
         settings = {"env_workers": workers, "env_kwargs": {"images": True}, "eval_episodes": 5}
         _, envs, policy = load_language(grpo, tiny("qwen2_5_vl"), **settings)
         with envs:
-            played.append(envs.validate(policy))
-            assert {slot.server is None for slot in envs.pool.slots} == {workers is None}
+            played.append(held_out(policy, envs))
+            assert {slot.server is None for slot in envs.pool.threads} == {workers is None}
     for ours, theirs in zip(*played, strict=True):
         assert (ours.tokens, ours.rewards) == (theirs.tokens, theirs.rewards)
         torch.testing.assert_close(ours.images, theirs.images, atol=0, rtol=0)
@@ -89,7 +91,7 @@ def test_a_bad_worker_is_replaced_with_its_children(tiny, fault, count, words, c
     settings["env_retries"] = int(fault != "sick")  # falling ill while idle costs no try
     _, envs, policy = load_language(grpo, tiny("qwen2"), env=[BROWSER], **settings)
     with envs:
-        assert list(map(len, envs.sample(policy, 2, 2))) == [2, 2]
+        assert list(map(len, sample(policy, envs, 2, 2))) == [2, 2]
         counts = {k: x for k, x in envs.end_iteration().items() if x and "generate" in k}
         assert counts == {f"generate/{count}": 1, "generate/env_restarts": 1}
         assert list(map(alive, started())) == [0, 3] and words in capsys.readouterr().err
@@ -100,17 +102,17 @@ def test_mixed_tasks_keep_their_workers(tiny):
     mixed = [BROWSER, "failing_tasks:OtherBrowser"]
     _, envs, policy = load_language(grpo, tiny("qwen2"), env=mixed, env_workers=2)
     with envs:
-        assert list(map(len, envs.sample(policy, 16, 2))) == [2] * 16
+        assert list(map(len, sample(policy, envs, 16, 2))) == [2] * 16
     assert len(started()) <= 4
 
 
 def test_the_trainers_own_server_is_started_again(tiny):
     _, envs, policy = load_language(grpo, tiny("qwen2"), env=[BROWSER], env_workers=2)
     with envs:
-        envs.sample(policy, 2, 2)
+        sample(policy, envs, 2, 2)
         envs.pool.servers[0].process.kill()
         until(lambda: not all_alive())
-        assert list(map(len, envs.sample(policy, 2, 2))) == [2, 2]
+        assert list(map(len, sample(policy, envs, 2, 2))) == [2, 2]
     assert len(started()) == 4 and not all_alive()
 
 

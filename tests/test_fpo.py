@@ -120,3 +120,15 @@ def test_only_sampling_uses_noise():
     obs = torch.randn(4, 3)
     assert agent.act(obs, greedy=True).equal(agent.act(obs, greedy=True))
     assert not agent.act(obs, greedy=False).equal(agent.act(obs, greedy=False))
+
+
+def test_a_ratio_past_its_cap_is_still_pulled_back():
+    args, agent, batch = collect()
+    batch["advantage"] = -torch.ones_like(batch["advantage"])
+    gradients = []
+    for log_ratio in (2.999, 3.1, 90):
+        loss = fpo.fpo_loss(agent, batch | {"old_loss": batch["old_loss"] + log_ratio}, args)[0]
+        gradients.append(torch.autograd.grad(loss, agent.actor.net[-1].weight)[0])
+    assert gradients[0].norm() > 1
+    for gradient in gradients[1:]:
+        assert_close(gradient, gradients[0], rtol=0.01, atol=0.01 * gradients[0].abs().max())

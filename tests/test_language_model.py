@@ -6,7 +6,7 @@ import pytest
 import torch
 import toy_tasks
 import transformers as hf
-from helpers import load_language
+from helpers import load_language, sample
 from torch.testing import assert_close
 
 from algos import grpo_llm as grpo
@@ -25,7 +25,7 @@ def load(tiny, kind="qwen2", script=grpo, **settings):
 
 
 def play(args, envs, policy):
-    return list(itertools.chain(*envs.sample(policy, args.prompts, args.group_size)))
+    return list(itertools.chain(*sample(policy, envs, args.prompts, args.group_size)))
 
 
 def own_log_probs(policy, episode, temperature=1.0):
@@ -257,7 +257,7 @@ def test_resampling_replaces_flat_groups_and_logs_them_all(tiny):
         tiny, env=["toy_tasks:EvenSeedsAreFlat"], prompts=4, resample_rounds=9
     )
     episodes, flat_share = grpo.rollout(policy, envs, args)
-    assert flat_share == 0.5 and len(episodes) == 16 and len(envs.finished) > 16
+    assert flat_share == 0.5 and len(episodes) == 16 and len(envs.reports.episodes) > 16
     assert grpo.has_gradient(grpo.add_advantages(policy, episodes, args), args).all()
 
 

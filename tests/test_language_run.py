@@ -9,7 +9,17 @@ import pytest
 import tiny_models
 import torch
 import transformers as hf
-from helpers import checkpoint, finish, last_json, rows, run_main, start, untimed, wait_for_rows
+from helpers import (
+    checkpoint,
+    finish,
+    held_out,
+    last_json,
+    rows,
+    run_main,
+    start,
+    untimed,
+    wait_for_rows,
+)
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -19,10 +29,10 @@ from algos import reinforce_pp_llm as reinforce
 from shared.errors import UserError
 from shared.language import loading
 from shared.language.chat import Chat
-from shared.language.classes import catalogue, class_options
+from shared.language.envs import TextEnvs
 from shared.language.policy import Policy
-from shared.language.rollouts import TextEnvs
 from shared.language.transcripts import as_lines
+from shared.text_envs.tasks import catalogue, class_options
 
 both = pytest.mark.parametrize("script", [grpo, reinforce])
 
@@ -221,7 +231,7 @@ def test_smolvlm_replies_as_under_transformers_generate():
     name, whole = real_model("HuggingFaceTB/SmolVLM-256M-Instruct"), {"do_image_splitting": False}
     args = grpo.Args(name, env=["toy_tasks:Colours"], processor_kwargs=whole, eval_episodes=1)
     with TextEnvs(args) as envs:
-        (episode,) = envs.validate(Policy(args, envs.chat, torch.device("cpu"), reference=False))
+        (episode,) = held_out(Policy(args, envs.chat, torch.device("cpu"), reference=False), envs)
 
     processor = hf.AutoProcessor.from_pretrained(name)
     model = hf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)

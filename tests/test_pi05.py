@@ -353,3 +353,13 @@ def test_mistakes_are_named(model, flags, env, message):
     shutil.copytree(model, "bare", ignore=shutil.ignore_patterns("processor_config.json"))
     with pytest.raises(UserError, match=message):
         train(fpo_pi05, model, *flags.split(), env=env)
+
+
+@both
+def test_the_critics_warm_up_takes_no_gradient_through_the_expert(model, script):
+    args, agent, batch = collect(script, model)
+    optimizer, before = script.make_optimizer(agent), agent.value(batch["features"])
+    script.set_rates(optimizer, 0, 10, args)
+    scalars = script.update(agent, optimizer, batch, args)
+    assert set(optimizer.state) == set(agent.critic.parameters())
+    assert not agent.value(batch["features"]).equal(before) and scalars["checks/ratio_error"] < 1e-4

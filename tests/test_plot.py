@@ -1,12 +1,15 @@
 """shared.plot on made-up run folders."""
 
+import importlib
 import json
 from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 from shared import plot
 from shared.errors import UserError
+from shared.flags import marked
 
 pytest.importorskip("matplotlib", reason="needs the plot extra")
 
@@ -50,3 +53,19 @@ def test_mistakes_are_named(capsys):
         table(capsys, metric="reward")
     with pytest.raises(UserError, match="Cannot write"):
         table(capsys, out=Path("a.doc"))
+
+
+def test_two_runs_of_one_seed_are_one_seed(capsys):
+    folder("a", [1, 3], seed=1)
+    folder("b", [9], seed=1)
+    folder("c", [2, 5], seed=2)
+    plot.main(plot.Args([Path("runs")]))
+    out = capsys.readouterr().out
+    assert "skipping runs/b: it has the same seed" in out and "| 2 | 20 | 4 |" in out
+
+
+def test_every_adjustable_flag_is_bookkeeping_or_tells_experiments_apart():
+    telling = {"lr", "critic_lr", "total_steps", "iterations", "model", "data", "demos"}
+    for script in (ROOT / "algos").glob("[a-z]*.py"):
+        args = importlib.import_module(f"algos.{script.stem}").Args()
+        assert marked(args, "adjustable") <= plot.BOOKKEEPING | telling

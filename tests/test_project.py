@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, rows
+
+from algos import grpo_llm, ppo_mujoco
 
 SHORT = ["--num-envs", "2", "--num-steps", "8", "--minibatch-size", "8", "--total-steps", "32"]
 SOURCES = ["algos", "shared", "envs"]
@@ -47,8 +50,38 @@ def test_import_rules(folder, banned):
 
 def test_what_gets_imported_at_run_time():
     code = "import sys, {}; print(sorted(sys.modules.keys() & {{'torch', 'transformers'}}))"
-    for module, loaded in [("envs.mujoco_batch", []), ("algos.clone", ["torch"])]:
+    for module, loaded in [
+        ("envs.mujoco_batch", []),
+        ("envs.serve", []),
+        ("algos.clone", ["torch"]),
+    ]:
         assert run(sys.executable, "-c", code.format(module), PYTHONPATH=str(ROOT)) == f"{loaded}\n"
+
+
+@pytest.mark.parametrize(("script", "limit"), [("ppo_mujoco", 2050), ("grpo_llm", 3700)])
+def test_how_much_of_shared_a_default_run_imports(script, limit, tiny):
+    language = ["--model", tiny("qwen2"), "--iterations", "1", "--eval-episodes", "2"]
+    code = f"""if True:
+        import sys
+        from algos.{script} import Args, launch, main
+        launch(main, Args)
+        print(*(x.__file__ for name, x in sys.modules.items() if name.split(".")[0] == "shared"))
+    """
+    flags = language if "llm" in script else SHORT
+    files = run(sys.executable, "-c", code, *flags, PYTHONPATH=str(ROOT)).splitlines()[-1].split()
+    assert 1000 < sum(Path(file).read_text().count("\n") for file in files) <= limit
+
+
+def test_plumbing_is_typed_by_its_flags_and_rewrites_none(tiny):
+    for path in set((ROOT / "shared").rglob("*.py")) - set((ROOT / "shared/released").iterdir()):
+        assert not re.search(r"(?<!\*)\bargs: Any[,)]", path.read_text()), path
+    for script, args in [
+        (ppo_mujoco, ppo_mujoco.Args(total_steps=2048)),
+        (grpo_llm, grpo_llm.Args(tiny("qwen2"), iterations=1, eval_episodes=1)),
+    ]:
+        before = repr(args)
+        script.main(args)
+        assert repr(args) == before
 
 
 def test_a_copy_runs_beside_the_users_own_envs_package():

@@ -159,3 +159,12 @@ def test_every_released_flag_is_still_taken(release, name):
     assert {x.name for x in fields(theirs.Args)} <= {x.name for x in fields(ours.Args)}
     first = [list(inspect.signature(script.Args).parameters)[:8] for script in (theirs, ours)]
     assert first[0] == first[1]
+
+
+def test_patching_an_old_name_reaches_its_successor_and_can_be_undone(monkeypatch):
+    from shared.text_envs import scheduler
+
+    with monkeypatch.context() as patch:
+        patch.setattr("shared.language.scheduler.BACK_OFF", 7)
+        assert scheduler.BACK_OFF == 7
+    assert scheduler.BACK_OFF == 0.2

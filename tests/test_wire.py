@@ -10,9 +10,9 @@ import numpy as np
 import plugrl_client
 import pytest
 
-from shared.language.served import read_outcome
 from shared.remote import plugrl
 from shared.remote.wire import BadMessage, array, pack, unpack
+from shared.text_envs.workers import read_outcome
 
 ROWS = {"env_indices": np.arange(2), "step_ids": np.zeros(2, np.int64)}
 OBS = {"states": {"x": np.ones((2, 3))}, "images": {"eye": np.ones((2, 2, 2, 3), np.uint8)}}

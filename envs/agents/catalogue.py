@@ -10,7 +10,7 @@ from envs.agents.corpus import Bm25
 from envs.agents.data import as_list, cell, nested, once, take_split
 from envs.agents.search import invented_names
 from shared.errors import UserError, describe, require
-from shared.language.tables import Row, read_rows
+from shared.text_envs.tables import Row, read_rows
 
 
 @dataclass

@@ -11,8 +11,8 @@ from envs.agents.data import cell, once, pick, question_of, take_split
 from envs.agents.sandbox import run_python, sandbox_works
 from envs.agents.tools import Reset, Step, finish, observe, prompt
 from shared.errors import import_extra, require
-from shared.language.answers import as_number, ordinary
-from shared.language.tables import Row, read_rows
+from shared.text_envs.rewards import as_number, ordinary
+from shared.text_envs.tables import Row, read_rows
 
 SYSTEM = (
     "Solve the problem with Python. Write code in a ```python block to see what it prints. "

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from envs.agents.data import cache_folder, cell, nested
 from shared.errors import UserError, describe, import_extra, require
-from shared.language.tables import Row
+from shared.text_envs.tables import Row
 
 TEXT_COLUMNS = ("contents", "text", "content", "wikipedia_content", "snippet")
 

@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 from PIL import Image
 
 from shared.errors import UserError, describe, require
-from shared.language.tables import Row
+from shared.text_envs.tables import Row
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -18,7 +18,7 @@ from envs.agents.data import cache_folder, cell, nested, once, open_image, pick,
 from envs.agents.search import f1
 from envs.agents.tools import Reset, Step, Tools, finish, observe, prompt
 from shared.errors import require
-from shared.language.tables import Row, read_rows
+from shared.text_envs.tables import Row, read_rows
 
 RADIUS = 0.05 * math.sqrt(2)  # around a target that is a point, with the screen as a unit square
 ACTIONS, DIRECTIONS = ("click", "type", "scroll"), ("up", "down", "left", "right")

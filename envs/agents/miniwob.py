@@ -22,7 +22,7 @@ from envs.agents.tools import (
     prompt,
 )
 from shared.errors import import_extra, require
-from shared.language.tables import read_rows
+from shared.text_envs.tables import read_rows
 
 # Tasks that a page's text is enough for. The variants of one task stay on the same side.
 TRAIN_TASKS = """click-button,click-button-sequence,click-checkboxes,click-checkboxes-large,

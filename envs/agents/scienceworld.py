@@ -13,7 +13,7 @@ from unittest.mock import patch
 from envs.agents.data import cell, names_of, pick, take_split
 from envs.agents.tools import Reset, Step, Tools, cut, finish, observe, prompt
 from shared.errors import UserError, import_extra, require
-from shared.language.tables import Row, read_rows
+from shared.text_envs.tables import Row, read_rows
 
 # The simulator orders objects by their hashes, which Java draws at random unless told otherwise.
 # The last two options make it start sooner, and keep each copy to about one core.

@@ -13,7 +13,7 @@ from envs.agents.corpus import TEXT_COLUMNS, Bm25, Endpoint, passages_of
 from envs.agents.data import as_list, cell, once, pick, question_of, take_split
 from envs.agents.tools import OBSERVATION_CHARS, Reset, Step, Tools, cut, finish, observe, prompt
 from shared.errors import require
-from shared.language.tables import Row, read_rows
+from shared.text_envs.tables import Row, read_rows
 
 HITS = 3
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d"

@@ -17,7 +17,7 @@ from envs.agents.retrieve import ENCODER
 from envs.agents.search import Search, f1, invented_names, read_corpus
 from envs.agents.tools import Reset, Step, finish
 from shared.errors import require
-from shared.language.tables import Row, read_rows
+from shared.text_envs.tables import Row, read_rows
 
 COLOURS = ["red", "green", "blue", "yellow", "black", "white"]
 CORNERS = {"triangle": 3, "square": 4, "circle": 60}

@@ -1,1 +1,1 @@
-"""Plumbing for the language scripts. The control scripts never import it."""
+"""The model's side of the language scripts: tokens, sampling and scoring."""

@@ -1,6 +1,7 @@
 """Between chat messages and tokens, without ever rendering or encoding the history again."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
@@ -12,7 +13,7 @@ from transformers.utils import logging
 
 from shared.errors import UserError, describe, require
 from shared.language.episodes import Segment
-from shared.language.messages import Message, images_of, text_of, tidy
+from shared.text_envs.messages import Message, images_of, text_of, tidy
 
 REPLY = "REPLY7f3a9c"  # stands in for a reply, to find out what a template writes after one
 PLAIN_TEMPLATE = (  # for base models, which ship none
@@ -49,6 +50,8 @@ class Chat:
                 f"Cannot load --model {model} ({describe(error)[:300]}).\n"
                 "Give a Hugging Face model's name, or a folder written by save_pretrained."
             ) from error
+        # A Policy replaces this, since only its model knows the positions of an image's tokens.
+        self.place: Callable[[Segment], Segment] = lambda segment: segment
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         if not self.processor.chat_template:
             print(f"{model} has no chat template: using plain 'User:' and 'Assistant:' lines.")
@@ -117,7 +120,7 @@ class Chat:
             text=[text], images=[images], add_special_tokens=False, return_tensors="pt"
         )
         pixels = {name: x for name, x in inputs.items() if name not in TEXT_OUTPUTS}
-        return Segment(inputs["input_ids"][0].tolist(), pixels)
+        return self.place(Segment(inputs["input_ids"][0].tolist(), pixels))
 
     def prompt(self, messages: list[Message], prefill: str) -> Segment:
         require(messages, "An environment's reset returned no messages.")

@@ -14,26 +14,24 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 import tyro
 from torch import Tensor
 
-from shared import hardware
-from shared.checkpoints import load_checkpoint, restore
-from shared.config import open_config
 from shared.errors import printable, reported, require
 from shared.flags import Count, Kwargs, Weight, Whole, check_ranges
+from shared.hardware import HardwareFlags, init_torch
 from shared.language.chat import Chat
-from shared.language.classes import class_options, find_class, limits_of
 from shared.language.episodes import Episode
-from shared.language.instance import Instance, Outcome, Task
-from shared.language.messages import text_of
+from shared.language.loading import ModelFlags
 from shared.language.policy import Policy
-from shared.language.sampler import Sampler
-from shared.language.turns import Group, add_prompt, add_step
+from shared.language.sampler import TokenSampler
+from shared.resuming import load_checkpoint, open_config, restore
+from shared.text_envs.contract import CheckedEnv, Outcome, Task
+from shared.text_envs.messages import text_of
+from shared.text_envs.tasks import TaskFlags, class_options, create, find_class, limits_of
 
 # What --run-dir supplies. With another --env, the run's task settings do not apply.
 OF_MODEL = ["model", "processor_kwargs", "max_context"]
@@ -87,28 +85,29 @@ def typed_reply(outcome: Outcome) -> str | None:
     return outcome.prefill + "".join(typed).removesuffix("\n") if typed else None
 
 
-class Model(Sampler):
+class Model(TokenSampler):
     """The trainer's sampler, which here also prints each token as it is drawn."""
 
     def __init__(self, args: Args, config: dict[str, Any], task: Task) -> None:
-        device = hardware.setup(args)
-        settings: dict[str, Any] = {"precision": "auto", "activation_checkpointing": False}
-        settings |= {"temperature": args.temperature or 1.0, "micro_batch_tokens": 1024}
-        full = SimpleNamespace(**vars(args) | settings, lora_rank=config.get("lora_rank"))
+        device = init_torch(HardwareFlags(args.seed, device=args.device, threads=args.threads))
+        temperature, lora_rank = args.temperature or 1.0, config.get("lora_rank")
+        flags = ModelFlags(args.model, temperature=temperature, lora_rank=lora_rank)
         chat = Chat(args.model, args.processor_kwargs, args.max_context)
-        policy = Policy(full, chat, device, reference=False)
+        policy = Policy(flags, chat, device, reference=False)
         if args.run_dir:
             checkpoint = load_checkpoint(Path(args.run_dir), config["run_id"])
             require(checkpoint["state"], f"{args.run_dir} has no trained weights yet.")
             restore(checkpoint, {"policy": policy})
         generator = torch.Generator(device).manual_seed(args.seed) if args.temperature else None
-        super().__init__(policy.for_sampling(), chat, full, generator)
-        self.group, self.episode = Group(task, args.seed, 0, 1), Episode(env=task.name)
-        self.start, self.text = 0, ""  # of the reply under way
+        super().__init__(policy.model, chat, generator, flags.micro_batch_tokens)
+        self.args, self.episode = args, Episode(env=task.name)
+        self.drawn: list[int] = []  # of the reply under way
+        self.text = ""
 
     def draw(self, hidden: Tensor) -> Iterator[tuple[int, float]]:
         for token, log_prob in super().draw(hidden):
-            text = self.chat.reply([*self.episode.tokens, token], self.start)
+            self.drawn.append(token)
+            text = self.chat.reply([self.episode.tokens[-1], *self.drawn], start=1)
             self.show(text.rstrip("\ufffd"))  # a character may take several tokens
             yield token, log_prob
 
@@ -117,16 +116,23 @@ class Model(Sampler):
         self.text = text
 
     def answer(self, outcome: Outcome) -> str | None:
-        if self.episode.tokens:
-            add_step(self, self.episode, outcome)
+        """None if the context is full."""
+        assert self.args.max_new_tokens and self.args.max_turns
+        episode, chat = self.episode, self.chat
+        if episode.tokens:
+            observation = chat.observation(outcome.messages, outcome.prefill, episode.tokens[-1])
         else:
-            add_prompt(self, self.group, self.episode, outcome)
-        if self.episode.ending:
+            observation = chat.prompt(outcome.messages, outcome.prefill)
+        if len(episode.tokens) + len(observation.tokens) >= chat.max_context:
+            require(episode.tokens, "The prompt does not fit the context. See --max-context.")
             return None
-        self.start, self.text = len(self.episode.tokens), ""
-        self.reply([self.episode], lambda _, text: self.show(text))
+        episode.add_segment(observation)
+        self.drawn, self.text = [], ""
+        ((_, reply),) = self.replies([episode], self.args.max_new_tokens, self.args.max_turns)
+        episode.add_reply(reply)
+        self.show(reply.text)
         say("")
-        return outcome.prefill + self.text
+        return outcome.prefill + reply.text
 
 
 def show(outcome: Outcome) -> None:
@@ -138,16 +144,7 @@ def show(outcome: Outcome) -> None:
             say(f"(the image is in {file.name})")
 
 
-def showing_info(step: Callable[[str], Any], reply: str) -> Any:
-    """The trainer keeps only `success` of a step's info, and a person wants to see the rest."""
-    result = step(reply)
-    if isinstance(result, tuple) and result and isinstance(result[-1], dict):
-        for key in sorted(result[-1].keys() - {"success"}, key=str):
-            say(f"{key}: {result[-1][key]}"[:1000])
-    return result
-
-
-def play(args: Args, env: Instance, answer: Callable[[Outcome], str | None]) -> None:
+def play(args: Args, env: CheckedEnv, answer: Callable[[Outcome], str | None]) -> None:
     outcome, total, turns = env.reset(args.seed // len(args.env)), 0.0, 0
     show(outcome)
     while not outcome.ending and turns != args.max_turns:
@@ -158,6 +155,8 @@ def play(args: Args, env: Instance, answer: Callable[[Outcome], str | None]) -> 
             break
         outcome = env.step(reply)
         total, turns = total + outcome.reward, turns + 1
+        for key in sorted(outcome.info.keys() - {"success"}):
+            say(f"{key}: {outcome.info[key]}"[:1000])
         show(outcome)
         if outcome.reward:
             say(f"reward: {outcome.reward:+g}")
@@ -187,11 +186,11 @@ def main(argv: list[str] | None = None) -> None:
     env_class = find_class(name)
     for limit, own in limits_of(env_class).items():
         setattr(args, limit, getattr(args, limit) or own)
-    make = functools.partial(env_class, **class_options(args, args.split)[name])
-    task = Task(name, args.split, make)
-    with closing(Instance()) as env:
+    flags = TaskFlags(args.env, args.env_kwargs, args.data, eval_data=args.eval_data)
+    options = class_options(flags, args.split)[name]
+    task = Task(name, args.split, functools.partial(create, env_class, options))
+    with closing(CheckedEnv()) as env:
         env.open(task)
-        env.env.step = functools.partial(showing_info, env.env.step)
         if args.human:
             say("End each turn with a line that holds only a full stop. An empty turn quits.")
         play(args, env, typed_reply if args.human else Model(args, config, task).answer)

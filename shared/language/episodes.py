@@ -1,24 +1,43 @@
-"""An episode's token record: one sequence, only ever appended to."""
+"""An episode is one token sequence, only ever appended to, and a list of turns. And their batch."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+Batch = dict[str, Tensor]
 Position = tuple[int, int, int]  # time, height, width: all equal, except inside a Qwen-VL image
 
 
 @dataclass(eq=False)
 class Segment:
-    """Tokens that the model reads but did not sample: a prompt, or what comes between replies."""
+    """Tokens that the model reads but did not sample: a prompt, or a later observation."""
 
     tokens: list[int]
     images: dict[str, Tensor] = field(default_factory=dict)  # the processor's pixel tensors
     positions: list[Position] | None = None  # from 0; None means 0, 1, 2, ...
+
+
+class Reply(NamedTuple):
+    """What a sampler gives for one turn."""
+
+    tokens: list[int]
+    log_probs: list[float]  # the sampler's own
+    text: str
+    stop: str  # "stop" at a stop token, or "length" at a limit
+
+
+class Turn(NamedTuple):
+    """A reply and what the environment made of it. To change a reward, edit `Episode.rewards`."""
+
+    tokens: list[int]
+    stop: str
+    reward: float | None  # None until the environment has answered
+    info: dict[str, Any] | None
 
 
 @dataclass(eq=False)
@@ -27,19 +46,30 @@ class Episode:
     positions: list[Position] = field(default_factory=list)
     images: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # by segment start
     sampled: list[int] = field(default_factory=list)  # indices into tokens: these alone are trained
-    log_probs: list[float] = field(default_factory=list)  # of the sampled tokens, as drawn
-    rewards: list[float] = field(default_factory=list)  # one per turn
-    stops: list[str] = field(default_factory=list)  # why each reply ended: "stop" or "length"
+    log_probs: list[float] = field(default_factory=list)  # the sampler's, of each sampled token
+    rewards: list[float] = field(default_factory=list)  # of each turn
+    stops: list[str] = field(default_factory=list)  # of each turn
     ending: str = ""  # terminated, truncated, max_turns or max_context; empty while under way
     success: bool | None = None
     env: str = ""
     problem: int = 0  # its number in the run, which a group's episodes share
     stale: int = 0  # how many of the sampled tokens were drawn before the last update
     transcript: list[tuple[str, str]] = field(default_factory=list)  # role and text, for people
+    infos: list[dict[str, Any]] = field(default_factory=list)  # of each turn
+    token_turns: list[int] = field(default_factory=list)  # the turn of each sampled token
 
     @property
     def reward(self) -> float:
         return sum(self.rewards)
+
+    @property
+    def turns(self) -> list[Turn]:
+        replies: list[list[int]] = [[] for _ in self.stops]
+        for index, turn in zip(self.sampled, self.token_turns, strict=True):
+            replies[turn].append(self.tokens[index])
+        return [
+            Turn(*x) for x in itertools.zip_longest(replies, self.stops, self.rewards, self.infos)
+        ]
 
     def next_position(self) -> int:
         return max(self.positions[-1]) + 1 if self.positions else 0
@@ -55,43 +85,67 @@ class Episode:
     def add_sample(self, token: int, log_prob: float) -> None:
         self.sampled.append(len(self.tokens))
         self.log_probs.append(log_prob)
+        self.token_turns.append(len(self.stops))
         self.add_segment(Segment([token]))
 
+    def add_reply(self, reply: Reply) -> None:
+        for token, log_prob in zip(reply.tokens, reply.log_probs, strict=True):
+            self.add_sample(token, log_prob)
+        self.stops.append(reply.stop)
 
-def stack_episodes(episodes: list[Episode], device: torch.device) -> dict[str, Tensor]:
-    """`reward` [N], and `old_log_prob`, `mask` and `fresh` [N, T].
+    def add_reward(self, reward: float, info: dict[str, Any]) -> None:
+        """What the last reply earned."""
+        self.rewards.append(reward)
+        self.infos.append(info)
 
-    Column t is an episode's t-th sampled token, whichever turn it fell in. Prompts and
-    observations have no column, so nothing can train on them or stop a return at them.
-    `fresh` marks the tokens that the present weights drew: all of them, without --max-lag.
+
+def stack_episodes(episodes: list[Episode], device: torch.device) -> Batch:
+    """Column t is an episode's t-th sampled token, whichever turn it fell in.
+
+    Prompts and observations have no column, so nothing can train on them or stop a return at them.
+
+    reward            [N]     the sum over an episode's turns
+    turn_reward       [N, K]  for its K turns, padded with zeros
+    turn              [N, T]  which of them a token belongs to
+    mask              [N, T]  false at padding
+    fresh             [N, T]  drawn by the present weights: all tokens, without --max-lag
+    sampler_log_prob  [N, T]  as the sampler drew them
+    old_log_prob      [N, T]  what ratios are taken against: a copy, which a script may replace
     """
-    log_prob = pad_sequence([torch.tensor(e.log_probs) for e in episodes], batch_first=True)
-    lengths = torch.tensor([len(e.sampled) for e in episodes])
-    columns, stale = torch.arange(log_prob.shape[1]), torch.tensor([e.stale for e in episodes])
-    mask = columns < lengths[:, None]
-    reward = torch.tensor([e.reward for e in episodes], dtype=torch.float32)
-    return {
-        "reward": reward.to(device),
-        "old_log_prob": log_prob.to(device),
-        "mask": mask.to(device),
-        "fresh": (mask & (columns >= stale[:, None])).to(device),
+
+    def padded(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
+        return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
+
+    log_prob = padded([e.log_probs for e in episodes], torch.float32)
+    columns = torch.arange(log_prob.shape[1])
+    mask = columns < torch.tensor([len(e.sampled) for e in episodes])[:, None]
+    batch = {
+        "reward": torch.tensor([e.reward for e in episodes], dtype=torch.float32),
+        "turn_reward": padded([e.rewards for e in episodes], torch.float32),
+        "turn": padded([e.token_turns for e in episodes], torch.long),
+        "mask": mask,
+        "fresh": mask & (columns >= torch.tensor([e.stale for e in episodes])[:, None]),
+        "sampler_log_prob": log_prob,
+        "old_log_prob": log_prob.clone(),
     }
+    return {name: values.to(device) for name, values in batch.items()}
 
 
 def group_sizes(episodes: list[Episode]) -> list[int]:
-    """--group-size for each problem, less the episodes that a failing environment lost."""
+    """--group-size for each problem, less the episodes that were dropped."""
     return [len(list(group)) for _, group in itertools.groupby(e.problem for e in episodes)]
 
 
 def minibatches(
-    episodes: list[Episode], batch: dict[str, Tensor], count: int
-) -> Iterator[tuple[list[Episode], dict[str, Tensor]]]:
+    episodes: list[Episode], batch: Batch, count: int
+) -> Iterator[tuple[list[Episode], Batch]]:
     """Equal runs of episodes with their rows of `batch`, T cut to each run's longest.
 
     Problems are drawn at random, so there is no need to shuffle, and groups stay together.
     """
     bounds = sorted({len(episodes) * i // count for i in range(count + 1)})
-    for rows in itertools.starmap(slice, itertools.pairwise(bounds)):
+    for start, end in itertools.pairwise(bounds):
+        rows = slice(start, end)
         width = max(len(episode.sampled) for episode in episodes[rows])
         cut = {name: x[rows, :width] if x.ndim > 1 else x[rows] for name, x in batch.items()}
         yield episodes[rows], cut

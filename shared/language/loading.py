@@ -1,24 +1,44 @@
-"""Loading a model: precision, what is trained, LoRA, activation checkpointing and sharding."""
+"""Loading a model, and finding out by trial what it can do."""
 
-import functools
 import hashlib
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
 
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from shared.errors import UserError, describe, import_extra, require
+from shared.errors import UserError, describe, require
+from shared.flags import Adjustable, Count, Kwargs, Movable, Positive
 from shared.language.chat import Chat
 from shared.language.episodes import Episode
-from shared.language.messages import images_of, tidy
 from shared.language.model import LanguageModel
+from shared.text_envs.messages import images_of, tidy
 
 
-def load_network(args: Any, chat: Chat, dtype: torch.dtype) -> Any:
+@dataclass
+class ModelFlags:
+    model: Movable[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face name, or a folder."""
+    processor_kwargs: Kwargs = field(default_factory=dict)
+    """Options for the model's tokenizer or image processor, such as max_pixels=200704."""
+    _: KW_ONLY
+    max_context: Count | None = None
+    """Most tokens in an episode. Default: the model's limit."""
+    temperature: Positive = 1.0
+    """Divides the logits, in sampling and in training alike."""
+    lora_rank: Count | None = None
+    """Train LoRA adapters of this rank instead of all weights."""
+    precision: Adjustable[Literal["auto", "fp32", "bf16"]] = "auto"
+    """Of the compute; weights stay float32. auto is bf16 on a GPU that has it."""
+    micro_batch_tokens: Adjustable[Count] = 1024
+    """Tokens in one forward pass. Changes memory and speed, never the gradient."""
+    activation_checkpointing: Adjustable[bool] = False
+    """Recompute activations in the backward pass, to save memory."""
+
+
+def load_network(args: ModelFlags, chat: Chat, dtype: torch.dtype) -> Any:
     """The model as published, on the CPU. A vision tower and its connector are frozen."""
     loader: Any = AutoModelForImageTextToText if chat.vision else AutoModelForCausalLM
     try:
@@ -38,58 +58,6 @@ def fingerprint(network: nn.Module) -> str:
     """Tells one set of starting weights from another, whatever their folder is called."""
     samples = torch.cat([p.detach().flatten()[:64] for p in network.parameters()])
     return hashlib.sha256(samples.numpy().tobytes()).hexdigest()
-
-
-def decoder_layers(network: Any) -> list[nn.Module]:
-    return [m for m in network.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
-
-
-def add_lora(network: Any, rank: int) -> Any:
-    """Adapts the decoder's linear layers in place, freezes the rest, and returns peft's handle."""
-    peft = import_extra("peft", "lora")
-    inside = {module for layer in decoder_layers(network) for module in layer.modules()}
-    targets = [
-        name
-        for name, module in network.named_modules()
-        if module in inside and type(module).__name__ in ("Linear", "Conv1D")
-    ]
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
-    return peft.get_peft_model(network, config).eval()
-
-
-def narrow_frozen_weights(network: Any, precision: torch.dtype) -> None:
-    """Autocast would make the same cast again at every token: it caches only trained weights."""
-    for layer in decoder_layers(network):
-        for module in layer.modules():
-            if isinstance(module, nn.Linear) and not module.weight.requires_grad:
-                module.to(precision)
-
-
-def checkpoint_activations(network: Any) -> None:
-    """Not transformers' own switch: that works in train mode only, which turns dropout on."""
-    layers = decoder_layers(network)
-    require(layers, f"--activation-checkpointing does not support {type(network).__name__}.")
-    for layer in layers:
-        layer.forward = functools.partial(recomputed, layer.forward)
-
-
-def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-
-
-def shard(model: LanguageModel, device: torch.device) -> None:
-    """FSDP2. Gradients are summed over ranks, because a script's loss has one global divisor."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    mixed = MixedPrecisionPolicy(model.precision, torch.float32, cast_forward_inputs=False)
-    for module in [*decoder_layers(model.network), model]:
-        sharded = fully_shard(module, mesh=mesh, mp_policy=mixed)
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
 
 
 @torch.no_grad()
@@ -127,5 +95,5 @@ def probe(network: Any, chat: Chat) -> tuple[bool, bool]:
         f"{type(network).__name__} computes its logits in a way that is not supported.",
     )
     model.sees_images = chat.vision
-    picture = [{"type": "image", "image": Image.radial_gradient("L").resize((112, 112))}]
-    return packs, chat.vision and matches_own_forward(model, chat, [picture])
+    image = [{"type": "image", "image": Image.radial_gradient("L").resize((112, 112))}]
+    return packs, chat.vision and matches_own_forward(model, chat, [image])

@@ -24,6 +24,7 @@ class LanguageModel(nn.Module):
         # Recurrent and convolutional layers ignore attention masks, so rows cannot be packed.
         self.packs = kinds <= {"full_attention", "sliding_attention"}
         self.sees_images = False
+        self.heads = nn.ModuleDict()  # a script's own, each from [S, H] to [S, any width]
         # A sampled placeholder would be read as part of an image, so its probability is zero.
         ids = [getattr(network.config, f"{kind}_token_id", None) for kind in ("image", "video")]
         self.placeholders = [i for i in ids if i is not None and i < self.config.vocab_size]
@@ -71,7 +72,7 @@ class LanguageModel(nn.Module):
         mask: Any = None,
         cache: Any = None,
     ) -> Tensor:
-        """The last layer's output, [N, Q, H]."""
+        """One forward pass without the output layer. Returns the hidden states, [N, Q, H]."""
         axes = self.tensor(positions).permute(2, 0, 1)
         with self.autocast():
             return self.network.base_model(
@@ -106,24 +107,14 @@ class LanguageModel(nn.Module):
         return logits.log_softmax(dim=-1)
 
     def pick(self, hidden: Tensor, rows: Tensor, tokens: Tensor, entropy: bool) -> Tensor:
+        """[2, S]: each token's log-probability at its row of `hidden`, and the entropy."""
         log_probs = self.next_token_log_probs(hidden)
         chosen = log_probs[rows, tokens]
         spread = -(log_probs.exp() * log_probs).sum(-1)[rows] if entropy else -chosen.detach()
         return torch.stack([chosen, spread])
 
-    def forward(self, episodes: tuple[Episode, ...], entropy: bool = False) -> Tensor:
-        """[2, S]: the log-probability of each sampled token in order, and the entropy there.
-
-        Without `entropy`, the second row is its one-sample estimate and has no gradient.
-        """
-        pack = Pack(episodes, drop_last=True)
-        pairs = zip(episodes, pack.paths, strict=True)
-        sources, tokens = self.tensor(
-            [(p[i - 1], e.tokens[i]) for e, p in pairs for i in e.sampled]
-        ).T
-        places, rows = sources.unique(return_inverse=True)
-        hidden = self.read_pack(pack)[places]  # only the places from which a token was sampled
-
+    def token_scores(self, hidden: Tensor, rows: Tensor, tokens: Tensor, entropy: bool) -> Tensor:
+        """`pick`, without ever holding the logits of all tokens."""
         size = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
         if len(hidden) <= size:
             return self.pick(hidden, rows, tokens, entropy)
@@ -134,3 +125,20 @@ class LanguageModel(nn.Module):
             arguments = (chunk, rows[here] % size, tokens[here], entropy)
             scores[:, here] = checkpoint(self.pick, *arguments, use_reentrant=False)
         return scores
+
+    def forward(self, episodes: tuple[Episode, ...], entropy: bool = False) -> Tensor:
+        """A column for each sampled token: its log-probability, the entropy, the heads' outputs.
+
+        Without `entropy`, the second row is its one-sample estimate and has no gradient.
+        """
+        pack, sources, tokens = Pack(episodes, drop_last=True), [], []
+        for episode, path in zip(episodes, pack.paths, strict=True):
+            # The shift by one: token i was sampled from the hidden state of token i - 1.
+            sources += [path[i - 1] for i in episode.sampled]
+            tokens += [episode.tokens[i] for i in episode.sampled]
+        places, rows = self.tensor(sources).unique(return_inverse=True)  # a shared prefix, once
+        hidden = self.read_pack(pack)[places]
+        scores = self.token_scores(hidden, rows, self.tensor(tokens), entropy)
+        with self.autocast():
+            extra = [head(hidden).float().reshape(len(hidden), -1) for head in self.heads.values()]
+        return torch.cat([scores, *(outputs[rows].T for outputs in extra)])

@@ -1,52 +1,80 @@
 """The model that a language script trains, its frozen reference, and their log-probabilities."""
 
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from shared import ranks
+from shared.checkpoints import atomic_folder
 from shared.errors import require
-from shared.language import loading, ranks
+from shared.hardware import compute_dtype
+from shared.language import loading
 from shared.language.chat import Chat
-from shared.language.episodes import Episode, Segment
+from shared.language.episodes import Batch, Episode, Segment
+from shared.language.loading import ModelFlags
 from shared.language.model import LanguageModel
 from shared.language.packing import split_by_tokens
+from shared.language.sampler import TokenSampler
+from shared.language.weights import NamedOptimizerState, for_saving, shaped_like
+from shared.parts import RunPart
+from shared.run import Run
 
 
-class Policy:
+class Policy(RunPart):
     """Weights are float32 whatever the precision of the compute, so that small steps count."""
 
-    def __init__(self, args: Any, chat: Chat, device: torch.device, reference: bool) -> None:
+    def __init__(
+        self,
+        args: ModelFlags,
+        chat: Chat,
+        device: torch.device,
+        reference: bool,
+        heads: Mapping[str, Callable[[int], nn.Module]] | None = None,
+    ) -> None:
+        """Each of `heads` makes a module for hidden states of a given size. See `outputs`."""
         self.args, self.chat, self.device = args, chat, device
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        bf16 = args.precision == "bf16" or (args.precision == "auto" and native)
-        self.precision = torch.bfloat16 if bf16 else torch.float32
-        sharded = ranks.world_size() > 1
-
+        self.precision = compute_dtype(args.precision, device)
         network = loading.load_network(args, chat, torch.float32)
         self.origin = loading.fingerprint(network)
         self.packs, self.sees_images = loading.probe(network.to(device), chat)
         if not self.packs:
-            print(f"{type(network).__name__} cannot share rows: episodes run one at a time.")
-        self.lora = loading.add_lora(network, args.lora_rank) if args.lora_rank else None
-        if self.lora and not sharded:
-            loading.narrow_frozen_weights(network, self.precision)
-        if args.activation_checkpointing:
-            loading.checkpoint_activations(network)
+            print(f"{type(network).__name__} cannot share a batch: episodes run one at a time.")
         self.model = self.sampling_model = self.wrap(network)
 
-        if sharded:  # ranks sample from whole copies, so that none waits for another
-            loading.shard(self.model, device)
-            self.sampling_model = self.frozen_copy()
-            if args.lora_rank:
-                self.lora = loading.add_lora(self.sampling_model.network, args.lora_rank)
+        self.heads, self.widths = self.model.heads, {"log_prob": 1, "entropy": 1}
+        hidden = torch.zeros(2, network.get_output_embeddings().weight.shape[1], device=device)
+        for name, make in (heads or {}).items():
+            self.heads[name] = make(hidden.shape[1]).to(device).eval()
+            self.widths[name] = self.heads[name](hidden)[0].numel()
+
+        self.lora: Any = None
+        if args.lora_rank or args.activation_checkpointing or ranks.world_size() > 1:
+            self.fit_in_memory()
+        chat.place = self.sampling_model.place
         # With LoRA, the reference is the same model with its adapters switched off.
         self.reference = self.frozen_copy() if reference and not self.lora else None
-        self.trainable = {n: p for n, p in network.named_parameters() if p.requires_grad}
+        self.backbone = {n: p for n, p in network.named_parameters() if p.requires_grad}
+        self.trainable = self.backbone | dict(self.heads.named_parameters("heads"))
+
+    def fit_in_memory(self) -> None:
+        from shared.language import large_models
+
+        args, network, sharded = self.args, self.model.network, ranks.world_size() > 1
+        if args.lora_rank:
+            self.lora = large_models.add_lora(network, args.lora_rank)
+            if not sharded:
+                large_models.narrow_frozen_weights(network, self.precision)
+        if args.activation_checkpointing:
+            large_models.checkpoint_activations(network)
+        if sharded:  # ranks sample from whole copies, so that none waits for another
+            large_models.shard(self.model, self.device)
+            self.sampling_model = self.frozen_copy()
+            if args.lora_rank:
+                self.lora = large_models.add_lora(self.sampling_model.network, args.lora_rank)
 
     def wrap(self, network: Any) -> LanguageModel:
         model = LanguageModel(network, self.args.temperature, self.precision)
@@ -58,68 +86,103 @@ class Policy:
         return self.wrap(network.requires_grad_(False).to(self.device))
 
     def parameters(self) -> list[Tensor]:
+        """Those of `backbone` and of `heads`."""
         return list(self.trainable.values())
 
     def clip_gradients(self, max_norm: float) -> Tensor:
         """Returns the gradient's length before clipping, over all shards."""
         return ranks.whole(torch.nn.utils.clip_grad_norm_(self.parameters(), max_norm))
 
-    @torch.no_grad()
-    def for_sampling(self) -> LanguageModel:
+    def sampler(self, seed: int | None) -> TokenSampler:
+        """One with the present weights, good until they move. Without a seed it is greedy."""
+        generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
+        budget = self.args.micro_batch_tokens
+        sampler = TokenSampler(self.sampling_model, self.chat, generator, budget)
         if self.sampling_model is not self.model:
-            for name, parameter in self.trainable.items():
-                self.sampling_model.network.get_parameter(name).copy_(ranks.whole(parameter))
-        return self.sampling_model
+            sampler.load_weights((name, ranks.whole(p)) for name, p in self.backbone.items())
+        return sampler
+
+    def for_sampling(self) -> LanguageModel:
+        return self.sampler(None).model
+
+    # ---- Scoring the sampled tokens ----
 
     def micro_batches(self, episodes: list[Episode], rows: list[int]) -> Iterator[list[int]]:
-        """This rank's share of `rows`, in pieces that fit in memory.
+        """This rank's share of `rows`, in micro-batches that fit in memory.
 
-        Sharded ranks must make the same number of passes, so a piece may be empty.
+        Sharded ranks must make the same number of forward passes, so one may be empty.
         """
         budget = self.args.micro_batch_tokens if self.packs else 0
-        pieces, world = split_by_tokens(episodes, rows, budget), ranks.world_size()
-        pieces += [[]] * (-len(pieces) % world)
-        yield from pieces[ranks.rank() :: world]
+        pieces = split_by_tokens(episodes, rows, budget)
+        while len(pieces) % ranks.world_size():
+            pieces.append([])
+        yield from pieces[ranks.rank() :: ranks.world_size()]
+
+    def outputs(self, episodes: list[Episode], rows: list[int], entropy: bool = False) -> Batch:
+        """`log_prob`, `entropy` and each head's output at the sampled tokens, [len(rows), T].
+
+        A head sees the hidden state that a token was sampled from. One with several outputs adds
+        an axis. The entropy is exact and has a gradient only if asked for, and else is estimated.
+        """
+        return self.by_name(self.score(self.model, episodes, rows, entropy))
 
     def log_probs(
         self, episodes: list[Episode], rows: list[int], entropy: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and entropies at the sampled tokens of `rows`, both [len(rows), T].
+        """The first two of `outputs`."""
+        outputs = self.outputs(episodes, rows, entropy)
+        return outputs["log_prob"], outputs["entropy"]
 
-        The entropy is exact and has a gradient only if asked for. Otherwise it is estimated.
-        """
-        scores = self.score(self.model, episodes, rows, entropy)
-        return scores[0], scores[1]
+    def all_outputs(self, episodes: list[Episode]) -> Batch:
+        """`outputs` for every episode, on every rank, without a gradient."""
+        return self.by_name(self.score_all(self.model, episodes, sum(self.widths.values())))
+
+    def reference_log_probs(self, episodes: list[Episode]) -> Tensor:
+        """[N, T] under the model as it was before any training."""
+        assert self.reference or self.lora, "this Policy was built without a reference"
+        with self.lora.disable_adapter() if self.lora else nullcontext():
+            return self.score_all(self.reference or self.sampling_model, episodes, 1)[0]
+
+    def by_name(self, scores: Tensor) -> Batch:
+        parts = zip(self.widths, scores.split(list(self.widths.values())), strict=True)
+        return {name: x[0] if len(x) == 1 else x.movedim(0, -1) for name, x in parts}
 
     def score(
         self, model: LanguageModel, episodes: list[Episode], rows: list[int], entropy: bool
     ) -> Tensor:
-        idle = Episode()  # gives an empty piece a pass to make
+        """LanguageModel.forward's rows, each as [len(rows), T]."""
+        idle = Episode()  # gives an empty micro-batch a forward pass to make
         idle.add_segment(Segment([0]))
         idle.add_sample(0, 0.0)
         flat = model(tuple(episodes[row] for row in rows) or (idle,), entropy)
         lengths = model.tensor([len(episodes[row].sampled) for row in rows])
         width = max(len(episode.sampled) for episode in episodes)
         mask = torch.arange(width, device=self.device) < lengths[:, None]
-        scores = flat.new_zeros(2, *mask.shape)
+        scores = flat.new_zeros(len(flat), *mask.shape)
         scores[:, mask] = flat if rows else flat[:, :0]
         return scores
 
     @torch.no_grad()
-    def reference_log_probs(self, episodes: list[Episode]) -> Tensor:
-        """[N, T] under the model as it was before any training."""
-        assert self.reference or self.lora, "this Policy was built without a reference"
-        model = self.reference or self.sampling_model
+    def score_all(self, model: LanguageModel, episodes: list[Episode], count: int) -> Tensor:
+        """The first `count` of `score`'s rows, for all episodes."""
         width = max(len(episode.sampled) for episode in episodes)
-        log_probs = torch.zeros(len(episodes), width, device=self.device)
-        with self.lora.disable_adapter() if self.lora else nullcontext():
-            for rows in self.micro_batches(episodes, list(range(len(episodes)))):
-                log_probs[rows] = self.score(model, episodes, rows, False)[0]
-        return ranks.sum_over_ranks(log_probs)
+        scores = torch.zeros(count, len(episodes), width, device=self.device)
+        for rows in self.micro_batches(episodes, list(range(len(episodes)))):
+            scores[:, rows] = self.score(model, episodes, rows, False)[:count]
+        return ranks.sum_over_ranks(scores)
+
+    # ---- As a part of a run ----
+
+    def attach(self, run: Run) -> None:
+        if self.precision != torch.float32:  # rounding differs between sampling and scoring
+            run.ratio_tolerance = 1.0
+
+    def for_checkpoint(self, optimizer: torch.optim.Optimizer) -> NamedOptimizerState:
+        return NamedOptimizerState(optimizer, self.trainable)
 
     def state_dict(self) -> dict[str, Any]:
-        weights = {name: ranks.for_saving(p) for name, p in self.trainable.items()}
-        return {"origin": self.origin, "weights": weights}
+        tensors = self.trainable | dict(self.heads.named_buffers("heads"))
+        return {"origin": self.origin, "weights": {n: for_saving(x) for n, x in tensors.items()}}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -128,22 +191,29 @@ class Policy:
             f"{self.args.model} no longer holds the weights that this run started from.\n"
             "Point --model at a copy of the original.",
         )
-        for name, parameter in self.trainable.items():
-            parameter.copy_(ranks.shaped_like(parameter, state["weights"][name]))
+        for name, x in (self.trainable | dict(self.heads.named_buffers("heads"))).items():
+            x.copy_(shaped_like(x, state["weights"][name]))
+
+    def write_model(self, folder: Path) -> bool:
+        self.save_pretrained(folder)
+        return True
 
     def save_pretrained(self, folder: Path) -> None:
-        """A whole float32 model with its tokenizer, and with any LoRA weights merged in."""
+        """A whole float32 model with its tokenizer, any LoRA weights merged in, and heads.pt."""
         weights = self.state_dict()["weights"]
         if ranks.rank() > 0:
             return
         network = loading.load_network(self.args, self.chat, torch.float32)
-        lora = loading.add_lora(network, self.args.lora_rank) if self.args.lora_rank else None
-        for name, values in weights.items():
-            network.get_parameter(name).data = values
-        draft = folder.with_name(folder.name + ".tmp")
-        (lora.merge_and_unload() if lora else network).save_pretrained(draft)
-        self.chat.processor.save_pretrained(draft)
-        if self.chat.vision:  # a video processor with no file of its own reads this one
-            self.chat.processor.image_processor.save_pretrained(draft)
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
+        if self.args.lora_rank:
+            from shared.language.large_models import add_lora
+
+            lora = add_lora(network, self.args.lora_rank)
+        for name in self.backbone:
+            network.get_parameter(name).data = weights.pop(name)
+        with atomic_folder(folder) as draft:
+            (lora.merge_and_unload() if self.args.lora_rank else network).save_pretrained(draft)
+            self.chat.processor.save_pretrained(draft)
+            if self.chat.vision:  # a video processor with no file of its own reads this one
+                self.chat.processor.image_processor.save_pretrained(draft)
+            if weights:
+                torch.save(weights, draft / "heads.pt")

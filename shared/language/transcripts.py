@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from shared.errors import printable
+from shared.errors import printable, writing
 from shared.language.episodes import Episode
 from shared.logs import cut_log
 
@@ -36,7 +36,8 @@ class Transcripts:
             messages = [{"role": role, "content": text} for role, text in episode.transcript]
             outcome = {"env": episode.env, "reward": episode.reward, "ending": episode.ending}
             rows.append({"step": step, "pick": pick, **outcome, "messages": messages})
-            self.plot(rows[-1])
-        with self.path.open("a") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+        with writing(self.path), self.path.open("a") as file:
+            for row in rows:
+                file.write(json.dumps(row) + "\n")
+                self.plot(row)
         return as_lines(rows[0], 200)

@@ -1,7 +1,6 @@
 """Reading a pi0.5 as transformers or lerobot saves it, and writing one for from_pretrained."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, PI05Config, PI05ForConditionalGeneration
 from transformers.utils import cached_file, logging
 
+from shared.checkpoints import atomic_folder
 from shared.errors import UserError, describe, require
 from shared.pi05.inputs import Processor
 
@@ -115,10 +115,8 @@ def load_network(model: str) -> PI05ForConditionalGeneration:
 
 
 def save_model(network: PI05ForConditionalGeneration, processor: Processor, folder: Path) -> None:
-    draft = folder.with_name(folder.name + ".tmp")
-    network.save_pretrained(draft)
-    processor.tokenizer.save_pretrained(draft)
     statistics = processor.state.statistics | processor.actions.statistics
-    (draft / "processor_config.json").write_text(json.dumps(statistics, indent=2) + "\n")
-    shutil.rmtree(folder, ignore_errors=True)
-    draft.rename(folder)
+    with atomic_folder(folder) as draft:
+        network.save_pretrained(draft)
+        processor.tokenizer.save_pretrained(draft)
+        (draft / "processor_config.json").write_text(json.dumps(statistics, indent=2) + "\n")

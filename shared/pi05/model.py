@@ -1,5 +1,6 @@
 """pi0.5 in two halves: a frozen backbone that reads an observation once, and the action expert."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +58,8 @@ class Backbone:
         # bf16 rounds differently for each shape, and by more than a ratio's clip. So sampling and
         # training both read batches of one shape, and see the same prefix.
         inputs, count = model_inputs(self.model.config, obs, trim=False), len(obs["tokens"])
-        rows = torch.arange(count + -count % self.batch_size).clamp(max=count - 1)
+        padded = math.ceil(count / self.batch_size) * self.batch_size
+        rows = torch.arange(padded).clamp(max=count - 1)  # the last row fills the last batch up
         parts = [
             self.read({k: x[i] for k, x in inputs.items()}) for i in rows.split(self.batch_size)
         ]

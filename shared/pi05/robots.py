@@ -1,33 +1,67 @@
 """What a pi0.5 script steps: remote environments, seen through the frozen backbone."""
 
+import math
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shared.buffers import Batch
-from shared.config import is_remote
 from shared.errors import require
-from shared.make_envs import EVAL_SEED_OFFSET
+from shared.flags import Adjustable, Count, Movable, is_remote
+from shared.hardware import compute_dtype
+from shared.make_envs import EVAL_SEED_OFFSET, EnvFlags
+from shared.parts import RunPart
 from shared.pi05 import files
 from shared.pi05.model import Backbone, Expert
 from shared.remote.plugrl import Observation
 from shared.remote.remote_env import RemoteEnv
+from shared.run import Run
+
+LOSS_GROWTH, CLIPPED_SHARE = 10, 0.9  # beyond which we warn of a collapse
+
+
+@dataclass
+class Pi05Files:
+    model: Movable[str] = "lerobot/pi05_libero_finetuned"
+    """A Hugging Face name or a folder, as transformers or lerobot saves a pi0.5."""
+    tokenizer: Movable[str | None] = None
+    """The same for its tokenizer. Default: the model's own, or PaliGemma's."""
+    normalization: Movable[str | None] = None
+    """A JSON file with the statistics of states and actions. Default: the model's own."""
+    cameras: list[str] = field(default_factory=list)
+    """The client's pictures to use, in the model's order. Default: all, sorted by name."""
+
+
+@dataclass
+class Pi05Flags(EnvFlags, Pi05Files):
+    """All that plumbing alone reads, in a pi0.5 script."""
+
+    env: str = "remote"
+    """The environments always run in clients: python -m envs.client."""
+    _: KW_ONLY
+    threads: Adjustable[Count | None] = None
+    checkpoint_every: Adjustable[Count | None] = 1
+    eval_episodes: Adjustable[Count] = 50
+    precision: Adjustable[Literal["auto", "fp32", "bf16"]] = "auto"
+    """Of the frozen backbone; the expert is float32. auto is bf16 on a GPU that has it."""
+
+    can_eval_untrained: ClassVar[bool] = True  # without --run-dir, --eval scores --model itself
+    # Not flags here: the script declares these itself, and plumbing reads them too.
+    replan, micro_batch_size = 1, 1
 
 
 class Pi05:
     """`--model`, loaded: `backbone`, `expert` and `processor`."""
 
-    def __init__(self, args: Any, device: torch.device) -> None:
+    def __init__(self, args: Pi05Flags, device: torch.device) -> None:
         require(
             is_remote(args.env),
             f"Leave out --env, and run it in a client: python -m envs.client --env {args.env}",
         )
-        for name in ("model", "tokenizer", "normalization"):  # so that --resume works anywhere
-            if (path := getattr(args, name)) and Path(path).exists():
-                setattr(args, name, str(Path(path).absolute()))
         config = files.read_config(args.model)
         require(
             args.replan <= config.chunk_size,
@@ -39,10 +73,8 @@ class Pi05:
             self.processor.actions.size <= config.max_action_dim,
             f"The statistics cover more than the model's {config.max_action_dim} action values.",
         )
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        bf16 = args.precision == "bf16" or (args.precision == "auto" and native)
         network = files.load_network(args.model)
-        precision = torch.bfloat16 if bf16 else torch.float32
+        precision = compute_dtype(args.precision, device)
         self.backbone = Backbone(network, precision, args.micro_batch_size)
         self.expert = Expert(network)
         network.to(device)
@@ -54,15 +86,16 @@ class Pi05:
         files.save_model(network, self.processor, folder)
 
 
-class Robots:
+class Robots(RunPart):
     """`obs` is what to act on next, fit to be stored, and `prefix` is the backbone's reading of it.
 
     `obs` has the prompt's `tokens`, and the uint8 pictures under `images/<camera>`.
     """
 
-    def __init__(self, args: Any, model: Pi05) -> None:
+    def __init__(self, args: Pi05Flags, model: Pi05) -> None:
         self.model, self.replan = model, args.replan
-        self.remote = RemoteEnv(args, args.seed + EVAL_SEED_OFFSET * args.eval, pixels=True)
+        seed = args.seed + EVAL_SEED_OFFSET if args.eval else args.seed
+        self.remote = RemoteEnv(args, seed, pixels=True)
         self.action_size = self.remote.action_size
         try:
             self.cameras = self.check(args.cameras)
@@ -117,6 +150,33 @@ class Robots:
         del step["next_obs"]
         step["executed"] = torch.from_numpy(step["executed"]).to(features.device)
         return step | {"next_features": features, "timed_out": step["truncated"].copy()}
+
+    def attach(self, run: Run) -> None:
+        self.run, self.least_loss = run, math.inf
+        self.remote.attach(run)
+
+    def end_iteration(self) -> dict[str, int]:
+        loss, clipped = (
+            self.run.row.get(f"losses/{x}", math.nan) for x in ("flow_loss", "clipfrac")
+        )
+        self.least_loss = min(self.least_loss, loss)
+        if loss > LOSS_GROWTH * self.least_loss or clipped > CLIPPED_SHARE:
+            self.run.warn(
+                "collapse",
+                f"the policy may be about to collapse: losses/flow_loss is {loss:.3g} "
+                f"(once {self.least_loss:.3g}) and losses/clipfrac {clipped:.2f}. Lower --lr.",
+            )
+        return self.remote.end_iteration()
+
+    def write_model(self, folder: Path) -> bool:
+        self.model.save_pretrained(folder)
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.remote.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.remote.load_state_dict(state)
 
     def __enter__(self) -> Self:
         return self

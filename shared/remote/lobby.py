@@ -15,6 +15,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import ServerConnection
 
 from shared.errors import printable
+from shared.make_envs import EnvChoice
 from shared.remote import plugrl
 from shared.remote.plugrl import Layout, Observation
 from shared.remote.sockets import Listener, address
@@ -87,7 +88,7 @@ class Lobby:
 
     def __init__(
         self,
-        args: Any,
+        args: EnvChoice,
         seeds: list[int],
         metadata: dict[str, Any],
         describe: Callable[[dict[str, Any]], Layout],

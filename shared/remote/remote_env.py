@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from shared.checkpoints import CHECKPOINT, load_checkpoint
-from shared.config import open_config
+from shared.checkpoints import CHECKPOINT
 from shared.errors import EnvironmentsGone, UserError, require
+from shared.make_envs import EnvFlags
+from shared.parts import RunPart
 from shared.remote import plugrl
 from shared.remote.lobby import FAULTS, Client, Lobby, Unwanted, say, verdict
 from shared.remote.plugrl import Layout, Observation
 from shared.remote.wire import expect, field
-from shared.run import check_unused
+from shared.resuming import check_unused, load_checkpoint, open_config
+from shared.run import Run
 from shared.spaces import ActionMap
 from shared.vector_env import VectorEnv, first_seeds
 
@@ -51,14 +53,16 @@ def described_spaces(options: dict[str, Any]) -> tuple[list[str], dict[str, Any]
     return keys, {"low": low, "high": high}
 
 
-def resumed_step(args: Any) -> int:
+def resumed_step(args: EnvFlags) -> int:
     """Seeds go out before the run is opened, and a resumed run's depend on its step."""
-    if not (args.resume and Path(args.run_dir, CHECKPOINT).exists()):
+    folder = str(args.run_dir)
+    if not (args.resume and Path(folder, CHECKPOINT).exists()):
         return 0
-    return load_checkpoint(Path(args.run_dir), open_config(args.run_dir)["run_id"])["step"]
+    state = load_checkpoint(Path(folder), open_config(folder)["run_id"])["state"]
+    return state["envs"]["steps"] if "envs" in state else 0
 
 
-class RemoteEnv(VectorEnv):
+class RemoteEnv(VectorEnv, RunPart):
     """Each step is one round trip to all clients, whatever the length of the chunk.
 
     If a client is lost, its rows of that step are not `valid`. Its replacement makes the step up
@@ -66,14 +70,14 @@ class RemoteEnv(VectorEnv):
     `seen` holds the images and text that go with `obs`, and `reached` those of `next_obs`.
     """
 
-    def __init__(self, args: Any, seed: int, pixels: bool = False) -> None:
+    def __init__(self, args: EnvFlags, seed: int, pixels: bool = False) -> None:
         """With `pixels`, `obs` holds the states alone, and --eval too sends whole chunks."""
         require(
             not vars(args).get("video"), "--video needs the environment here. Name it in --env."
         )
         self.args, self.pixels, count = args, pixels, 1 if args.eval else args.num_envs
         self.replan = 1 if args.eval and not pixels else getattr(args, "replan", 1)
-        self.asked_to_stop: Callable[[], int] = int  # until a Run takes the signals over
+        self.asked_to_stop: Callable[[], int] = lambda: 0  # until a Run takes the signals over
         self.state_keys, self.actions = described_spaces(args.env_kwargs)
         metadata = {"protocol_version": 1, "server": "plainrl", "features": []}
         metadata |= {"action_horizon": self.replan, "replan": self.replan}
@@ -117,7 +121,7 @@ class RemoteEnv(VectorEnv):
         self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
         self.behind = np.zeros(count, bool)  # these slots have a step to make up
         self.whole = np.ones(count, bool)  # these episodes have been seen from their start
-        self.steps_logged, self.give_up_at = 0, 0.0
+        self.give_up_at = 0.0
         sample = self.clients[0].seen
         self.seen = {k: np.zeros((count, *x.shape[1:]), x.dtype) for k, x in sample.items()}
         self.seat(self.clients)
@@ -207,7 +211,6 @@ class RemoteEnv(VectorEnv):
         while not arrivals:
             left = self.give_up_at - time.monotonic()
             if left <= 0 or self.asked_to_stop():
-                self.steps = self.steps_logged  # this rollout will not be trained on
                 when = f"within {wait:g} s (--client-wait)" if left <= 0 else "before the stop"
                 raise EnvironmentsGone(
                     f"No working client took over {count} environment(s) on "
@@ -217,12 +220,18 @@ class RemoteEnv(VectorEnv):
         self.clients = [client for client in self.clients if client not in gone] + arrivals
         self.seat(arrivals)
 
+    def attach(self, run: Run) -> None:
+        self.asked_to_stop = run.asked_to_stop
+
+    def end_iteration(self) -> dict[str, int]:
+        self.give_up_at = 0.0  # no clock runs through an update
+        return {}
+
     def episode_stats(self) -> dict[str, float]:
         counts = {f"remote/{name}": self.counts.pop(name, 0) for name in COUNTS}
-        self.steps_logged, self.give_up_at = self.steps, 0.0  # no clock runs through an update
         return super().episode_stats() | ({} if self.args.eval else counts)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.check_name(state["name"])
-        self.steps = self.steps_logged = state["steps"]
+        self.steps = state["steps"]
         self.last_returns.extend(state["last_returns"])

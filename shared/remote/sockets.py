@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from http import HTTPStatus
@@ -47,6 +48,19 @@ def parse_address(text: str) -> tuple[str, int]:
     raise UserError(f"{text!r} is not an address. Write host:port, such as 127.0.0.1:9000.")
 
 
+class PatientSocket(socket.socket):
+    """websockets stops serving for good at an error in accept, as when descriptors run out."""
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        while True:
+            try:
+                return super().accept()
+            except OSError:
+                if self.fileno() < 0:  # closed, which is how a server is stopped
+                    raise
+                time.sleep(0.1)  # connections that never shake hands are dropped in 10 s
+
+
 class Listener:
     """Calls `handler` with each connection that passes the guards, on a thread of its own."""
 
@@ -61,7 +75,8 @@ class Listener:
                 f"Other machines can reach --host {host}, so it needs a shared key.\n"
                 f"Set {KEY_VARIABLE} to the same secret on both sides.",
             )
-            listening = socket.create_server(place, family=family, backlog=1024)
+            bound = socket.create_server(place, family=family, backlog=1024)
+            listening = PatientSocket(fileno=bound.detach())
         except (OSError, UnicodeError) as error:
             raise UserError(
                 f"Cannot listen on {address(host, port)} ({describe(error)}).\n"

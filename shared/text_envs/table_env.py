@@ -1,23 +1,35 @@
-"""`--data FILE`: a one-turn task made from a table of questions and a reward function."""
+"""`--data FILE`: a one-turn environment made from a table of questions and a reward function."""
 
 import functools
+import hashlib
 import io
 import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
 from shared.errors import UserError, describe, require
-from shared.language.answers import matches_answer
-from shared.language.chat import Chat
-from shared.language.messages import Message, check_reward, images_of, tidy
-from shared.language.tables import Row, read_rows
+from shared.text_envs.contract import Task
+from shared.text_envs.messages import Message, check_reward, images_of, tidy
+from shared.text_envs.rewards import matches_answer
+from shared.text_envs.tables import Row, read_rows
+from shared.text_envs.tasks import Problems, find
 
 PROMPT_COLUMNS = ("messages", "prompt", "question")
+
+
+class Chat(Protocol):
+    """What it takes to measure a prompt. shared.language.chat.Chat is one."""
+
+    max_context: int
+
+    def render(self, messages: list[Message]) -> str: ...
+
+    def prompt(self, messages: list[Message], prefill: str) -> Any: ...
 
 
 def attach(images: list[Any], messages: list[Message]) -> None:
@@ -97,7 +109,7 @@ def epoch_order(first_seed: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([first_seed, epoch]).permutation(size)
 
 
-class DataTask:
+class TableEnv:
     """Counting seeds up from `first_seed` visits every row once before any comes again."""
 
     max_turns = 1
@@ -120,3 +132,13 @@ class DataTask:
         reward = check_reward(reward, f"{where}: the reward function")
         info = {"success": reward == 1} if self.reward is matches_answer else {}
         return [], reward, True, False, info
+
+
+def table_problems(
+    file: str, split: str, reward: str | None, first_seed: int, chat: Chat, prefill: str
+) -> Problems:
+    """`reward` is module:function, or None for the default one."""
+    function = find(reward, "--reward") if reward else matches_answer
+    rows = load_problems(file, chat, prefill, needs_answer=not reward)
+    task = Task("data", split, functools.partial(TableEnv, file, rows, function, first_seed))
+    return Problems([task], first_seed, len(rows), hashlib.sha256(ascii(rows).encode()).hexdigest())

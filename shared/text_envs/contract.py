@@ -1,43 +1,73 @@
-"""One instance of a text environment, held to its contract. It runs in a trainer or a worker."""
+"""What a text environment must do, and a wrapper that holds one to it, in a trainer or a worker.
 
+reset(*, seed) -> (messages, info)          the same seed gives the same problem
+step(reply)    -> (messages, reward, terminated, truncated, info)    only the new messages
+"""
+
+import json
+import math
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shared.errors import UserError, describe, require
-from shared.language.messages import Message, check_reward, tidy
+from shared.text_envs.messages import Message, check_reward, tidy
 
 
 @dataclass(eq=False)
 class Task:
+    """An environment class with its options, for one split of its problems."""
+
     name: str
     split: str
     make: Callable[[], Any] | None = None  # None where a server's worker makes the environment
 
 
 class Outcome(NamedTuple):
+    """What a reset or a step gave."""
+
     messages: list[Message]
     prefill: str  # the task's own start for the next reply
     reward: float = 0.0
-    ending: str = ""
+    ending: str = ""  # terminated or truncated, if either
     success: bool | None = None
+    info: dict[str, Any] = {}  # noqa: RUF012
 
 
 class EnvFailure(Exception):
     """The infrastructure failed, which is not the model's doing and must not be its reward."""
 
 
-def own_words(error: BaseException) -> str:
-    """What went wrong, with the last line saying it in brief."""
+class Misconfigured(EnvFailure):
+    """A UserError or ImportError in a worker: a mistake, if the task has never yet worked."""
+
+
+def explain(error: BaseException) -> str:
+    """What went wrong, with the environment's frames. The last line says it in brief."""
     if isinstance(error, EnvFailure | UserError):
         return str(error)
     frames = "".join(traceback.format_tb(error.__traceback__, limit=-4))
     return (frames + describe(error))[:4000]
 
 
-class Instance:
+def plain_info(info: Any) -> dict[str, Any]:
+    """`info` as JSON would give it back, so that it is the same from a thread and a worker."""
+
+    def plain(value: Any) -> Any:
+        small_array = hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) <= 1000
+        return value.tolist() if small_array else f"<{type(value).__name__}>"
+
+    kept = {}
+    for key, value in info.items() if isinstance(info, dict) else ():
+        with suppress(ValueError):  # it refers to itself
+            kept[str(key)] = json.loads(json.dumps(value, default=plain, skipkeys=True))
+    return kept
+
+
+class CheckedEnv:
     def __init__(self) -> None:
         self.name = ""
         self.env: Any = None
@@ -63,7 +93,7 @@ class Instance:
             isinstance(result, tuple) and len(result) == 2 and result[0],
             f"{self.name}: reset must return (messages, info), with at least one message.",
         )
-        return Outcome(*self.observed(result[0]))
+        return Outcome(*self.observed(result[0]), info=plain_info(result[1]))
 
     def step(self, reply: str) -> Outcome:
         result = self.env.step(reply)
@@ -72,10 +102,10 @@ class Instance:
             f"{self.name}: step must return (messages, reward, terminated, truncated, info).",
         )
         messages, reward, terminated, truncated, info = result
-        ending = "terminated" if terminated else "truncated" if truncated else ""
+        ending = "terminated" if terminated else ("truncated" if truncated else "")
         success = None if info.get("success") is None else bool(info["success"])
         reward = check_reward(reward, self.name)
-        return Outcome(*self.observed(messages or []), reward, ending, success)
+        return Outcome(*self.observed(messages or []), reward, ending, success, plain_info(info))
 
     def interrupt(self) -> None:
         """A thread cannot be killed: a call that hangs in this process is left behind."""

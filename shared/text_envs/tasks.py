@@ -1,16 +1,46 @@
-"""From `--env` to environment classes and their options, in a trainer or in a server."""
+"""From `--env`, `--data` and `--reward` to environment classes, and to the problems to play."""
 
 import difflib
+import functools
 import hashlib
 import importlib
 import inspect
 import json
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shared.errors import UserError, import_user_module, require
+from shared.flags import Kwargs, Movable
+from shared.text_envs.contract import Task
 
 LIMITS = {"max_new_tokens": 256, "max_turns": 8}  # where neither a flag nor the task says
+
+
+@dataclass
+class TaskFlags:
+    env: list[str] = field(default_factory=list)
+    """Built-in names or module:Class, mixed in each batch. Default: compare, or the --data."""
+    env_kwargs: Kwargs = field(default_factory=dict)
+    """Options for the environments, as key=value pairs or a JSON object."""
+    data: Movable[str | None] = None
+    """A JSON Lines, JSON, CSV, TSV or Parquet file of problems, or the data of an --env."""
+    _: KW_ONLY
+    eval_data: Movable[str | None] = None
+    """Held-out problems, in the form of --data."""
+
+
+@dataclass
+class Problems:
+    """An endless list: the tasks take turns, and each counts its seeds up from `first_seed`."""
+
+    tasks: list[Task]
+    first_seed: int
+    size: int | None = None  # rows, where the problems come from a file
+    identity: str = ""  # changes if the data does
+
+    def __getitem__(self, index: int) -> tuple[Task, int]:
+        return self.tasks[index % len(self.tasks)], self.first_seed + index // len(self.tasks)
 
 
 def find(name: str, flag: str) -> Any:
@@ -38,7 +68,32 @@ def find_class(name: str) -> Any:
     return getattr(importlib.import_module(module), attribute)
 
 
-def class_options(args: Any, split: str) -> dict[str, dict[str, Any]]:
+def option_names(env_class: Any) -> set[str]:
+    """Its constructor's parameters, and those of the base classes that it hands **kwargs on to.
+
+    "**" is among them if the last of these takes any name.
+    """
+    bases = env_class.__mro__[:-1] if inspect.isclass(env_class) else ()
+    names: set[str] = set()
+    for constructor in [env_class, *(vars(x)["__init__"] for x in bases if "__init__" in vars(x))]:
+        parameters = inspect.signature(constructor).parameters
+        names |= parameters.keys()
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            return names
+    return names | {"**"}
+
+
+def create(env_class: Any, options: dict[str, Any]) -> Any:
+    """Only trying shows whether a constructor's **kwargs can take a `split`."""
+    try:
+        return env_class(**options)
+    except TypeError:
+        if "split" not in options or "split" in inspect.signature(env_class).parameters:
+            raise
+    return env_class(**{name: x for name, x in options.items() if name != "split"})
+
+
+def class_options(args: TaskFlags, split: str) -> dict[str, dict[str, Any]]:
     """Each class gets the options that it accepts. One that no class accepts is an error."""
     data = args.data if split == "train" else args.eval_data or args.data
     given = {**args.env_kwargs, **({"data": data} if data else {})}
@@ -47,7 +102,10 @@ def class_options(args: Any, split: str) -> dict[str, dict[str, Any]]:
         env_class = find_class(name)
         signature = inspect.signature(env_class)
         offered = {"split": split, **({"holdout": 0} if args.eval_data else {}), **given}
-        kwargs = {k: v for k, v in offered.items() if k in signature.parameters}
+        names = option_names(env_class)
+        kwargs = {
+            k: x for k, x in offered.items() if k in names or (k == "split" and "**" in names)
+        }
         if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
             kwargs |= given
         try:
@@ -79,16 +137,29 @@ def data_identity(data: str | None) -> str:
     return hashlib.sha256(content).hexdigest() if content else Path(data or "").name
 
 
-def catalogue(args: Any) -> dict[str, Any]:
+def catalogue(args: TaskFlags) -> dict[str, Any]:
     """All that a trainer needs to know of its classes. A server sends this in place of them."""
     classes = {name: find_class(name) for name in args.env}
-    splits = all("split" in inspect.signature(x).parameters for x in classes.values())
-    splits = splits and args.env_kwargs.get("holdout") != 0  # the agents then hold nothing out
-    whole = args.data or args.env_kwargs.get("holdout") == 0
+    if args.eval_data or args.env_kwargs.get("holdout") == 0:  # the agents then hold nothing out
+        held_out = bool(args.eval_data)
+    else:  # with no data to use up, other seeds are other problems
+        held_out = not args.data or all("split" in option_names(x) for x in classes.values())
     return {
         "limits": {name: limits_of(env_class) for name, env_class in classes.items()},
         "options": json.dumps(args.env_kwargs, sort_keys=True),
         "data": data_identity(args.data),
         "eval_data": data_identity(args.eval_data),
-        "held_out": bool(splits or args.eval_data or not whole),
+        "held_out": held_out,
     }
+
+
+def make_tasks(args: TaskFlags, split: str, in_workers: bool) -> list[Task]:
+    """One for each --env. A class that calls itself `heavy` goes to a worker in any case."""
+    tasks = {}
+    for name, kwargs in class_options(args, split).items():
+        env_class = find_class(name)
+        here = not (in_workers or getattr(env_class, "heavy", False))
+        tasks[name] = Task(
+            name, split, functools.partial(create, env_class, kwargs) if here else None
+        )
+    return [tasks[name] for name in args.env]

@@ -1,6 +1,9 @@
-"""An environment in a server's worker, with Instance's methods, and its outcomes on the wire."""
+"""Environments in worker processes, as a trainer sees them, and their outcomes on the wire."""
 
+import json
 import socket
+import time
+from collections import Counter
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -9,15 +12,12 @@ from PIL import Image
 from websockets.exceptions import ConnectionClosed
 
 from shared.errors import UserError, printable
-from shared.language.instance import EnvFailure, Outcome, Task
 from shared.remote.wire import BadMessage, array, expect, field, pack, unpack
+from shared.text_envs.contract import EnvFailure, Misconfigured, Outcome, Task
+from shared.text_envs.threads import EnvThread, HostingFlags, ThreadPool
 
 if TYPE_CHECKING:
-    from shared.language.servers import Server
-
-
-class Misconfigured(EnvFailure):
-    """A UserError or ImportError in a worker: a mistake, if the task has never yet worked."""
+    from shared.text_envs.servers import Server
 
 
 def write_outcome(outcome: Outcome) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def write_outcome(outcome: Outcome) -> dict[str, Any]:
         return {"image": np.asarray(part["image"])} if "image" in part else {"text": part["text"]}
 
     messages = [{**m, "content": list(map(plain, m["content"]))} for m in outcome.messages]
-    return outcome._asdict() | {"messages": messages}
+    return outcome._asdict() | {"messages": messages, "info": json.dumps(outcome.info)}
 
 
 def read_outcome(reply: dict[str, Any]) -> Outcome:
@@ -47,11 +47,16 @@ def read_outcome(reply: dict[str, Any]) -> Outcome:
     expect(abs(reward) < 1e38, "the reward is NaN or infinite")
     expect(ending in ("", "terminated", "truncated"), "the ending is unknown")
     success = field(reply, "success", bool | None)
-    return Outcome(messages, field(reply, "prefill", str), reward, ending, success)
+    try:  # a server of version 1 sends none
+        info = json.loads(field(reply, "info", str) if "info" in reply else "{}")
+    except (ValueError, RecursionError):
+        info = None
+    expect(isinstance(info, dict), "the info is not a JSON object")
+    return Outcome(messages, field(reply, "prefill", str), reward, ending, success, info)
 
 
-class Served:
-    """One connection is one worker. The server kills the worker when the connection ends."""
+class WorkerEnv:
+    """CheckedEnv's methods, over a connection. The server kills the worker when that ends."""
 
     def __init__(self, server: "Server") -> None:
         self.server, self.stack = server, ExitStack()
@@ -100,3 +105,58 @@ class Served:
 
     def close(self) -> None:
         self.stack.close()
+
+
+class WorkerPool(ThreadPool):
+    """Shares the servers' workers out among the tasks that do not run in this process."""
+
+    def __init__(self, args: HostingFlags, servers: list["Server"]) -> None:
+        super().__init__(args)
+        self.servers = servers
+
+    def take(self, task: Task, avoid: "Server | None", wanted: set[Task]) -> EnvThread | None:
+        """None while all workers are busy. The server to `avoid` has just failed this episode."""
+        if task.make:
+            return super().take(task, avoid, wanted)
+        servers = self.choose_servers(task, avoid)
+        idle = [thread for thread in self.idle if thread.server in servers]
+        thread = next((thread for thread in idle if thread.task is task), None)
+        if thread is None and self.room(roomiest := max(servers, key=self.room)) > 0:
+            self.threads.append(EnvThread(roomiest, self.args))
+            return self.threads[-1]
+        if thread := thread or self.spare(task, idle, wanted):
+            self.idle.remove(thread)
+        return thread
+
+    def spare(self, task: Task, idle: list[EnvThread], wanted: set[Task]) -> EnvThread | None:
+        """An idle environment to close for `task`. They are slow to make, so not just any."""
+        held = Counter(thread.meant_for for thread in self.threads)
+        for thread in idle:
+            if thread.task not in wanted or held[thread.task] > held[task] + 1:
+                return thread
+        return idle[0] if idle and not held[task] else None
+
+    def room(self, server: "Server") -> int:
+        return server.workers - sum(thread.server is server for thread in self.threads)
+
+    def choose_servers(self, task: Task, avoid: "Server | None") -> list["Server"]:
+        """A server that is down would use up episodes' retries, so others go first."""
+        able = [server for server in self.servers if task.name in server.envs and server.workers]
+        awake = [server for server in able if server.rests_until < time.monotonic()] or able
+        return [server for server in awake if server is not avoid] or awake
+
+    def give_back(self, thread: EnvThread) -> None:
+        super().give_back(thread)
+        if thread.server:
+            thread.server.failures = 0
+
+    def discard(self, thread: EnvThread, busy: bool) -> None:
+        super().discard(thread, busy)
+        if (server := thread.server) and thread.phase == "start-up":
+            server.failures = min(server.failures + 1, 5)
+            server.rests_until = time.monotonic() + 2**server.failures
+
+    def close(self) -> None:
+        super().close()
+        for server in self.servers:
+            server.close()

@@ -1,4 +1,4 @@
-"""Environment servers as a trainer sees them: those of `--env-servers`, or one of its own."""
+"""Reaching the `envs.serve` programs that run workers: those of `--env-servers`, or one's own."""
 
 import importlib.util
 import json
@@ -16,9 +16,11 @@ from websockets.exceptions import ConnectionClosed
 
 from shared.errors import UserError, printable, require
 from shared.flags import flag
-from shared.language.classes import LIMITS, data_identity
 from shared.remote.sockets import KEY_VARIABLE, address, dial, parse_address, shared_key
 from shared.remote.wire import BadMessage, expect, field, unpack
+from shared.text_envs.tasks import LIMITS, data_identity
+from shared.text_envs.threads import HostingFlags
+from shared.text_envs.workers import WorkerEnv
 
 GREETING = "plainrl text environments, version 1"
 SETTINGS = ("options", "data", "eval_data")
@@ -42,6 +44,9 @@ class Server:
         expect(same, "it has been started again with other options or data")
         return connection, hello
 
+    def worker(self) -> WorkerEnv:
+        return WorkerEnv(self)
+
     def close(self) -> None:
         pass
 
@@ -49,7 +54,7 @@ class Server:
 class OwnServer(Server):
     """Started when first needed and again if it dies. It cannot outlive this process."""
 
-    def __init__(self, args: Any, workers: int) -> None:
+    def __init__(self, args: HostingFlags, workers: int) -> None:
         super().__init__("127.0.0.1", 0, secrets.token_hex(16))
         self.name, self.envs, self.workers = "the local server", args.env, workers
         found = None
@@ -57,8 +62,9 @@ class OwnServer(Server):
             found = importlib.util.find_spec("envs.serve")
         require(found, "Worker processes need plainrl's envs/, which cannot be imported here.")
         self.flags = ["--env", *args.env, "--env-kwargs", json.dumps(args.env_kwargs)]
-        self.flags += [f"--data={args.data}"] * bool(args.data)
-        self.flags += [f"--eval-data={args.eval_data}"] * bool(args.eval_data)
+        for name in ("data", "eval_data"):
+            if path := getattr(args, name):
+                self.flags.append(f"{flag(name)}={path}")
         self.flags += ["--workers", str(workers), "--port", "0"]
         self.process: subprocess.Popen | None = None
         self.lock, self.closed = threading.Lock(), False
@@ -109,7 +115,7 @@ def read_hello(server: Server) -> dict[str, Any]:
     return hello
 
 
-def greet_servers(args: Any, rank: int, world: int) -> tuple[list[Server], dict[str, Any]]:
+def greet_servers(args: HostingFlags, rank: int, world: int) -> tuple[list[Server], dict[str, Any]]:
     """Those that answer within --env-timeout, and their catalogue. The ranks share the workers."""
     places = dict.fromkeys(parse_address(x) for word in args.env_servers for x in word.split(","))
     silent, hellos = [Server(*place, shared_key()) for place in places], {}
@@ -123,7 +129,8 @@ def greet_servers(args: Any, rank: int, world: int) -> tuple[list[Server], dict[
         if silent and not told:
             print(f"Waiting for {names}", flush=True)
             told = True
-        time.sleep(0.2 * bool(silent))
+        if silent:
+            time.sleep(0.2)
     require(hellos, f"No server answers at {names}. Start one there: python -m envs.serve")
     if silent:
         print(f"warning: going on without {names}, where no server answers", file=sys.stderr)
@@ -149,7 +156,8 @@ def greet_servers(args: Any, rank: int, world: int) -> tuple[list[Server], dict[
         catalogue["limits"] |= {name: theirs[name.lower()] for name in server.envs}
         catalogue["held_out"] &= hello["held_out"]
     for name in args.env:
-        offered = printable(", ".join({str(x): 0 for h in hellos.values() for x in h["limits"]}))
+        served = [str(env) for hello in hellos.values() for env in hello["limits"]]
+        offered = printable(", ".join(dict.fromkeys(served)))
         require(name in catalogue["limits"], f"No server has --env {name}. They have: {offered}.")
         kinds = {hello["options"] for server, hello in hellos.items() if name in server.envs}
         require(len(kinds) == 1, f"The servers of {name} differ in their --env-kwargs.")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
-from shared.language.tables import Row
+from shared.text_envs.tables import Row
 
 DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3})?"
 NUMBER = rf"(?:(?<![\w)])-)?\$?{DECIMAL}(?:/\d+)?"

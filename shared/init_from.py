@@ -1,0 +1,117 @@
+"""`--init-from`: the settings and weights that a run takes from another, with their checks."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import tyro
+from torch import nn
+
+from shared.checkpoints import CHECKPOINT
+from shared.errors import require
+from shared.flags import flag, is_remote
+from shared.normalizers import ObservationNormalizer
+from shared.pretrained import FinetuneFlags
+from shared.resuming import check_types, load_checkpoint, open_config, same_env
+from shared.vector_env import VectorEnv
+
+SHAPE = ("hidden_size", "horizon")  # the weights fit nothing else
+SAMPLER = ("policy", "replan", "denoise_steps", "init_std", "min_std", "noise_level")
+TRAINERS = {"gaussian": "ppo_mujoco.py", "flow": "fpo.py or dppo.py", "diffusion": "dppo.py"}
+
+
+def policy_kind(settings: dict[str, Any]) -> str:
+    """ppo_mujoco.py and fpo.py train one kind each, and so have no --policy."""
+    return settings.get("policy", "flow" if "denoise_steps" in settings else "gaussian")
+
+
+def source_config(args: FinetuneFlags) -> dict[str, Any]:
+    config = open_config(str(args.init_from), "--init-from")
+    require("hidden_size" in config, f"{args.init_from} holds no control policy to start from.")
+    check_types({name: config[name] for name in SHAPE if name in config}, args, args.init_from)
+    config["policy"] = policy_kind(config)
+    return config
+
+
+def inherited_defaults(args: FinetuneFlags) -> dict[str, Any]:
+    """What a fine-tuning run's flags default to. `args` holds the script's usual defaults."""
+    config = source_config(args)
+    names = [name for name in (*SHAPE, *SAMPLER) if hasattr(args, name) and name in config]
+    if config["policy"] == "gaussian":  # so that copy_policy, not the parser, refuses it
+        names = [name for name in names if name not in ("policy", "denoise_steps")]
+    env = {"env": config["env"] or "", "env_kwargs": config["env_kwargs"]}
+    return {name: config[name] for name in names} | env | args.finetune_defaults
+
+
+def with_source_settings(given: FinetuneFlags, argv: list[str] | None) -> FinetuneFlags:
+    """Parse the command line again, with `inherited_defaults` for defaults."""
+    script_args: Any = type(given)
+    usual = script_args(init_from=given.init_from)
+    defaults = dataclasses.replace(usual, **inherited_defaults(usual))
+    args = tyro.cli(script_args, args=argv, default=defaults)
+    require(args.env, f"{args.init_from} was cloned without an environment. Pass --env.")
+    inherited = defaults.env_kwargs if same_env(args.env, defaults.env) else {}
+    args.env_kwargs = inherited | given.env_kwargs
+    return args
+
+
+def check_action_units(config: dict[str, Any], envs: VectorEnv) -> None:
+    """A policy cloned without an environment took its actions' bounds to be -1 and 1."""
+    space = envs.action_map
+    known = config["env"] and not ("demos" in config and is_remote(config["env"]))
+    require(
+        known or not (space.discrete or space.centre.any() or (space.radius != 1).any()),
+        f"The policy was cloned without --env, and {envs.name}'s actions do not span [-1, 1].\n"
+        f"Clone it again with --env {envs.name}.",
+    )
+
+
+def copy_policy(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> None:
+    """Copy in the policy and its observation statistics. The critic starts afresh."""
+    own = str(args.run_dir)
+    resumed = args.resume and Path(own, CHECKPOINT).exists()
+    if resumed and load_checkpoint(Path(own), open_config(own)["run_id"])["state"]:
+        return  # the run has weights of its own by now, and the source may be gone
+    source, config = str(args.init_from), source_config(args)
+    theirs, ours = config["policy"], policy_kind(vars(args))
+    require(
+        theirs == ours,
+        f"{source} holds a {theirs} policy, and this run would train a {ours} one.\n"
+        f"Fine-tune it with {TRAINERS.get(theirs)}, or clone a {ours} policy.",
+    )
+    check_action_units(config, envs)
+    state = load_checkpoint(Path(source), config["run_id"])["state"]
+    require("agent" in state, f"{source} has no trained weights yet. Resume it first.")
+    saved = state["agent"]
+    fixed = list(SHAPE)
+    if any(name.startswith("base.") for name in saved):  # two networks, sharing the steps out
+        fixed += ["denoise_steps", "trained_denoise_steps"]
+    elif ours == "diffusion":  # it knows only the noise levels of its own schedule
+        fixed += ["denoise_steps"]
+    for name in fixed:
+        value = config.get(name, 1)
+        require(
+            getattr(args, name, 1 if name in SHAPE else None) == value,
+            f"The policy in {source} needs {flag(name)} {value}, in a script that has that flag.",
+        )
+
+    weights = agent.state_dict()
+    for name, fresh in weights.items():
+        if name.startswith("critic."):
+            continue
+        value = saved.get(name, saved.get(name.replace("base.", "actor.", 1)))
+        found = "missing" if value is None else list(value.shape)
+        require(
+            found == list(fresh.shape),
+            f"The policy in {source} does not fit {args.env}: its {name} is {found}, not "
+            f"{list(fresh.shape)}.\nThe observations and actions must be those it was trained on.",
+        )
+        weights[name] = value
+    require(("log_std" in saved) == ("log_std" in weights), f"{source} has continuous actions.")
+    agent.load_state_dict(weights)
+    for module in agent.modules():
+        if isinstance(module, ObservationNormalizer):
+            module.unscale_constant_features()
+    rollout = args.num_envs * args.num_steps * vars(args).get("replan", 1)
+    if args.total_steps < (warmup := args.critic_warmup * rollout) + rollout:
+        print(f"warning: --critic-warmup takes {warmup:,} steps: the policy will not change.")

@@ -1,0 +1,320 @@
+"""What a language script's turn loop calls: problems go out, and observations come in as tokens.
+
+envs.start(prompts, group_size)
+while envs.playing():
+    envs.receive(), envs.finish(episode, ending)     what the environments have answered
+    envs.ready(), envs.send(episode, text)           what waits for the sampler
+envs.played                                          the episodes, in groups
+
+Retries, time limits, workers, --max-lag and several ranks all stay behind these calls.
+"""
+
+import copy
+import itertools
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from shared import ranks
+from shared.config import RunFlags
+from shared.errors import EnvironmentsGone, UserError, describe, printable, require
+from shared.flags import Adjustable, Count, Whole
+from shared.hardware import cores_per_rank
+from shared.language.chat import Chat
+from shared.language.episodes import Episode, Segment
+from shared.language.loading import ModelFlags
+from shared.language.problems import ProblemFlags, checked_flags, find_problems
+from shared.language.reports import Reports, say
+from shared.logs import warn
+from shared.parts import RunPart
+from shared.run import Run
+from shared.text_envs.contract import Outcome
+from shared.text_envs.messages import text_of
+from shared.text_envs.scheduler import Attempt, DroppedEpisode, Group, Scheduler
+from shared.text_envs.tasks import LIMITS, catalogue
+from shared.text_envs.threads import ThreadPool
+
+EVAL_PROBLEMS = 128
+MAX_SKIPS = 5  # batches in a row with every episode dropped, before the run stops
+SKIP_PAUSE = 2.0  # seconds; with 6, 14 and 30 after it, time enough to restart a server
+WORKERS_PER_CORE = 4  # they mostly wait for the sampler
+
+
+@dataclass(kw_only=True)
+class LanguageFlags(RunFlags, ProblemFlags, ModelFlags):
+    """All that plumbing alone reads, in a language script."""
+
+    max_lag: Whole = 0
+    """Iterations that a slow group may run late; its tokens are then off-policy. 0 waits for it."""
+    threads: Adjustable[Count | None] = None
+    checkpoint_every: Adjustable[Count | None] = 20
+
+
+A = TypeVar("A", bound=LanguageFlags)
+
+
+class Feedback(NamedTuple):
+    """An environment's answer to a reset or to a reply."""
+
+    observation: Segment  # its new messages in the chat template, up to the start of the next reply
+    reward: float
+    ending: str  # terminated or truncated, if either
+    info: dict[str, Any]
+
+
+class TextEnvs(RunPart):
+    """The tasks of a run. Making this checks them and their data, before any model is loaded."""
+
+    def __init__(self, args: LanguageFlags) -> None:
+        self.args = args = checked_flags(args)
+        servers: list[Any] = []
+        if args.env_servers:
+            from shared.text_envs.servers import greet_servers
+
+            servers, self.about = greet_servers(args, ranks.rank(), ranks.world_size())
+        else:
+            self.about = catalogue(args)
+        # Mixed environments share the larger limits.
+        limits = [self.about["limits"][name] for name in args.env] or [LIMITS | {"max_turns": 1}]
+        self.limits = {x: vars(args).get(x) or max(own[x] for own in limits) for x in LIMITS}
+
+        self.chat = Chat(args.model, args.processor_kwargs, args.max_context)
+        train = find_problems(args, self.chat, "train", self.about)
+        assert train
+        self.train, self.validation = (
+            train,
+            find_problems(args, self.chat, "validation", self.about),
+        )
+
+        self.pool = ThreadPool(args)
+        if not all(task.make for task in self.train.tasks):
+            from shared.text_envs.servers import OwnServer
+            from shared.text_envs.workers import WorkerPool
+
+            workers = args.env_workers or WORKERS_PER_CORE * cores_per_rank()
+            self.pool = WorkerPool(args, servers or [OwnServer(args, workers)])
+        self.scheduler = Scheduler(args, self.pool, in_step=not args.max_lag)
+        self.reports = Reports([task.name for task in self.train.tasks], self.scheduler.counts)
+
+        self.position = 0  # training problems drawn so far
+        self.groups: list[Group] = []  # drawn by this rank, and not yet handed over
+        self.scored: list[Group] | None = None  # this rank's held-out ones, while they are played
+        self.played: list[list[Episode]] = []
+        self.apart = False  # from a start to its end, no rank waits for another
+        self.sampling_since: float | None = None
+
+    def fill_in(self, args: A) -> A:
+        """A copy of `args` with the task, and the task's own limits, where no flag gave them."""
+        filled = copy.copy(args)
+        vars(filled).update(self.limits, env=self.args.env)
+        return filled
+
+    # ---- Which problems are played ----
+
+    def start(self, prompts: int, group_size: int) -> int:
+        """Begin a group of episodes on each of `prompts` problems. Returns the sampler's seed."""
+        self.prompts, self.group_size, self.skips, self.apart = prompts, group_size, 0, True
+        self.draw_from(self.position)
+        entropy = [self.args.seed, self.position, ranks.rank()]  # a resumed run draws the same
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+    def draw_from(self, position: int) -> None:
+        """The ranks take the problems in turn."""
+        self.numbers = itertools.count(position + ranks.rank(), ranks.world_size())
+        self.quota = len(range(ranks.rank(), self.prompts, ranks.world_size()))
+
+    def start_held_out(self) -> None:
+        """Begin one episode on each held-out problem: the same ones every time."""
+        problems, self.scoring_since = self.validation or self.train, time.perf_counter()
+        if not self.validation:
+            say("There is no --eval-data, so this is the score on the training data.")
+        count = self.args.eval_episodes or problems.size or EVAL_PROBLEMS
+        self.prompts = min(count, problems.size or count)
+        mine = range(ranks.rank(), self.prompts, ranks.world_size())
+        self.scored, self.quota = [Group(*problems[i], i, 1) for i in mine], len(mine)
+        self.apart = True
+        for group in self.groups:  # carried episodes may hold every worker: they start again
+            self.scheduler.withdraw(group)
+        for group in self.scored:
+            self.scheduler.add(group)
+
+    def done(self) -> list[Group]:
+        groups = self.groups if self.scored is None else self.scored
+        return [group for group in groups if group.done][: self.quota]
+
+    def playing(self) -> bool:
+        """False once `played` holds every rank's groups, less their dropped episodes."""
+        done, held_out = self.done(), self.scored is not None
+        self.reports.progress(f"{'held-out' if held_out else 'groups'} {len(done)}/{self.quota}")
+        if len(done) == self.quota:
+            is_over = self.end_held_out(done) if held_out else self.end_batch(done)
+            self.apart = not is_over
+        elif not held_out:
+            # With --max-lag, a group that ends makes room for another.
+            counted = len(self.groups) - len(done) if self.args.max_lag else len(self.groups)
+            for number in itertools.islice(self.numbers, max(self.quota - counted, 0)):
+                self.groups.append(Group(*self.train[number], number, self.group_size))
+                self.scheduler.add(self.groups[-1])
+                self.position = number + 1
+        return self.apart
+
+    def end_batch(self, done: list[Group]) -> bool:
+        """False if every episode was dropped, so that other problems have to be played."""
+        self.groups = [group for group in self.groups if group not in done]
+        self.position = max(ranks.gather(self.position))
+        self.reports.count_dropped(done)
+        dropped = self.gather_played(done, self.prompts * self.group_size, "Env")
+        self.reports.add(self.played)
+        if self.reports.episodes:  # a later draw of the same iteration may come back empty
+            return True
+        self.skips += 1
+        self.reports.skipped += 1
+        warn("Every episode of a batch was lost, so it is skipped.")
+        if self.skips == MAX_SKIPS:
+            raise EnvironmentsGone(f"{MAX_SKIPS} batches in a row were lost. {last_error(dropped)}")
+        time.sleep(SKIP_PAUSE * (2**self.skips - 1))
+        self.draw_from(self.position)
+        return False
+
+    def end_held_out(self, done: list[Group]) -> bool:
+        self.scored = None
+        self.reports.add_held_out(time.perf_counter() - self.scoring_since)
+        for group in self.groups:
+            self.scheduler.add(group)
+        dropped = self.gather_played(done, self.prompts, "Held-out env")
+        if not self.played:
+            why = f"Every held-out episode was lost. {last_error(dropped)}"
+            if not self.reports.run:
+                raise EnvironmentsGone(why)
+            warn(f"No held-out score. {why}")  # if training's have gone too, it will soon say so
+        return True
+
+    def gather_played(self, mine: list[Group], total: int, title: str) -> list[DroppedEpisode]:
+        """Put all ranks' episodes in `played`, in the order of their problems."""
+        own = [(g.number, [e for _, e in sorted(g.episodes.items())], g.dropped) for g in mine]
+        everyone = sorted(itertools.chain(*ranks.gather(own)), key=lambda group: group[0])
+        self.played = [episodes for _, episodes, _ in everyone if episodes]
+        dropped = [episode for *_, of_group in everyone for episode in of_group]
+        self.reports.print_dropped(dropped, total, title)
+        return dropped
+
+    # ---- The turns ----
+
+    def receive(self) -> Iterator[tuple[Episode, Feedback]]:
+        """Whichever environments have answered. An episode comes first with its prompt."""
+        if self.sampling_since:
+            self.scheduler.pass_seconds = time.monotonic() - self.sampling_since
+            self.sampling_since = None
+        for attempt, outcome in self.scheduler.receive():
+            group = attempt.group
+            episode = attempt.episode = attempt.episode or Episode(
+                env=group.task.name, problem=group.number
+            )
+            attempt.prefill = outcome.prefill if self.args.prefill is None else self.args.prefill
+            try:
+                observation = self.encode(attempt, outcome)
+            except ValueError as refusal:  # of an image by the model's processor, say
+                why = f"the model cannot read its observation ({describe(refusal)})"
+                self.scheduler.fail(attempt, why)
+                continue
+            episode.transcript += [(m["role"], text_of(m)) for m in outcome.messages]
+            if outcome.success is not None:
+                episode.success = outcome.success
+            yield episode, Feedback(observation, outcome.reward, outcome.ending, outcome.info)
+
+    def encode(self, attempt: Attempt, outcome: Outcome) -> Segment:
+        """Empty for messages that no reply will follow."""
+        episode, group, prefill = attempt.episode, attempt.group, attempt.prefill
+        if episode.tokens:
+            try:
+                if not outcome.ending:
+                    return self.chat.observation(outcome.messages, prefill, episode.tokens[-1])
+            except (UserError, ValueError):
+                if len(episode.stops) < self.limits["max_turns"]:
+                    raise
+            return Segment([])
+
+        if group.prompt and group.prompt[0] != (outcome.messages, prefill):
+            warnings.warn(f"{episode.env} gave two prompts for one seed.", stacklevel=1)
+            group.prompt = None
+        if not group.prompt:  # a group shares one copy, so its images are computed once
+            group.prompt = (outcome.messages, prefill), self.chat.prompt(outcome.messages, prefill)
+        require(
+            (length := len(group.prompt[1].tokens)) < self.chat.max_context,
+            f"{episode.env}, seed {group.seed}: the prompt has {length} tokens "
+            f"and the context holds {self.chat.max_context}. See --max-context.",
+        )
+        return group.prompt[1]
+
+    def ready(self) -> list[Episode]:
+        """The episodes that wait for a reply. None, once the batch is full."""
+        if len(self.done()) == self.quota:
+            return []
+        episodes = [attempt.episode for attempt in self.scheduler.playing if attempt.call is None]
+        self.sampling_since = time.monotonic() if episodes else None
+        return episodes
+
+    def attempt_of(self, episode: Episode) -> Attempt:
+        return next(attempt for attempt in self.scheduler.playing if attempt.episode is episode)
+
+    def send(self, episode: Episode, text: str) -> None:
+        """The environment gets the reply with its --prefill, and answers through `receive`."""
+        attempt = self.attempt_of(episode)
+        episode.transcript.append(("assistant", attempt.prefill + text))
+        attempt.call = attempt.env.step(attempt.prefill + text)
+
+    def finish(self, episode: Episode, ending: str) -> None:
+        attempt, episode.ending = self.attempt_of(episode), ending
+        attempt.group.episodes[attempt.place] = episode
+        self.scheduler.release(attempt)
+
+    # ---- As a part of a run ----
+
+    def episode_stats(self) -> dict[str, float]:
+        """Of every training episode since the last call, whether or not it was trained on."""
+        return self.reports.episode_stats()
+
+    def attach(self, run: Run) -> None:
+        self.reports.attach(run)
+
+    def end_iteration(self) -> dict[str, int]:
+        """The weights have moved, so what is carried over ages. Returns the failures' counts."""
+        for group in list(self.groups):
+            episodes = self.scheduler.episodes_of(group)
+            for episode in episodes:
+                episode.stale = len(episode.sampled)
+            group.age = group.age + 1 if any(episode.stale for episode in episodes) else 0
+            if group.age > self.args.max_lag:
+                self.scheduler.withdraw(group)
+                self.groups.remove(group)
+                self.reports.count_dropped([group], stale=True)
+        return self.reports.end_iteration()
+
+    def interrupt(self, error: BaseException) -> bool:
+        under_way = [e for group in self.groups for e in self.scheduler.episodes_of(group)]
+        self.reports.save_failed_batch(self.reports.episodes or under_way, error)
+        return self.apart
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position, "data": self.train.identity}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        require(
+            state["data"] == self.train.identity,
+            f"{self.args.data} is not the data that this run started on. Point --data at that.",
+        )
+        self.position = state["position"]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.pool.close()
+
+
+def last_error(dropped: list[DroppedEpisode]) -> str:
+    return f"The last error of {dropped[-1].env}:\n{printable(dropped[-1].error)}"

@@ -1,0 +1,69 @@
+"""Fitting a larger model in memory: LoRA, activation checkpointing, and sharding over ranks."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import distribute_tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from shared.errors import import_extra, require
+from shared.language.model import LanguageModel
+
+
+def decoder_layers(network: Any) -> list[nn.Module]:
+    return [m for m in network.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
+
+
+def add_lora(network: Any, rank: int) -> Any:
+    """Adapts the decoder's linear layers in place, freezes the rest, and returns peft's handle."""
+    peft = import_extra("peft", "lora")
+    inside = {module for layer in decoder_layers(network) for module in layer.modules()}
+    targets = [
+        name
+        for name, module in network.named_modules()
+        if module in inside and type(module).__name__ in ("Linear", "Conv1D")
+    ]
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
+    return peft.get_peft_model(network, config).eval()
+
+
+def narrow_frozen_weights(network: Any, precision: torch.dtype) -> None:
+    """Autocast would make the same cast again at every token: it caches only trained weights."""
+    for layer in decoder_layers(network):
+        for module in layer.modules():
+            if isinstance(module, nn.Linear) and not module.weight.requires_grad:
+                module.to(precision)
+
+
+def checkpoint_activations(network: Any) -> None:
+    """Not transformers' own switch: that works in train mode only, which turns dropout on."""
+    layers = decoder_layers(network)
+    require(layers, f"--activation-checkpointing does not support {type(network).__name__}.")
+    for layer in layers:
+        layer.forward = functools.partial(recomputed, layer.forward)
+
+
+def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def shard(model: LanguageModel, device: torch.device) -> None:
+    """FSDP2. Gradients are summed over ranks, because a script's loss has one global divisor."""
+    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    mixed = MixedPrecisionPolicy(model.precision, torch.float32, cast_forward_inputs=False)
+    for module in [*decoder_layers(model.network), model]:
+        sharded = fully_shard(module, mesh=mesh, mp_policy=mixed)
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+
+def own_shard(parameter: Any, x: Tensor) -> Tensor:
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return distribute_tensor(x.clone(), mesh, placements, src_data_rank=None)

@@ -1,0 +1,12 @@
+"""What a flag's declaration now says. A script copied from version 1 declares none of it."""
+
+PER_CALL = {"run_dir", "resume", "eval", "video", "save_demos"}
+PATHS = {"model", "data", "eval_data", "demos", "normalization", "tokenizer"}
+TELLING = {"lr", "critic_lr", "total_steps", "iterations", "model", "data", "demos"}
+ADJUSTABLE = PER_CALL | PATHS | TELLING
+ADJUSTABLE |= {"device", "threads", "precision", "compile", "fast_path", "wandb_project"}
+ADJUSTABLE |= {"eval_episodes", "eval_every", "greedy", "checkpoint_every", "skip_zero_gradients"}
+ADJUSTABLE |= {"micro_batch_size", "micro_batch_tokens", "activation_checkpointing"}
+ADJUSTABLE |= {"sample_batch_size", "concurrent_envs", "env_workers", "env_servers", "env_retries"}
+ADJUSTABLE |= {"host", "port", "env_timeout", "episode_timeout", "client_wait"}
+MARKED = {"adjustable": ADJUSTABLE, "per call": PER_CALL, "path": PATHS}

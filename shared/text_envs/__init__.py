@@ -1,0 +1,1 @@
+"""The environments' side of the language scripts. Nothing here imports torch."""
