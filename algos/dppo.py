@@ -33,7 +33,7 @@ from torch.distributions import Normal
 from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations, minibatches
 from shared.cli import launch
 from shared.errors import require
-from shared.evaluation import evaluate
+from shared.evaluation import evaluate, score_and_keep_best
 from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
 from shared.hardware import compiled, init_torch
 from shared.make_envs import ControlFlags, make_envs
@@ -194,11 +194,11 @@ class Agent(nn.Module):
 
     def denoise(self, obs: Tensor, greedy: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """The trained part of the chain, [N, J + 1, H, A], and its steps' means and deviations."""
-        x = obs.new_zeros(len(obs), *self.chunk_shape)
+        x = obs.new_zeros(obs.shape[0], *self.chunk_shape)
         chain, steps = [x if greedy else x.normal_()], []
         for k in range(self.denoise_steps):
             network = self.base if k < self.frozen_steps else self.actor
-            index = torch.full((len(obs),), k, device=obs.device)
+            index = torch.full((obs.shape[0],), k, device=obs.device)
             steps.append(self.transition(network, obs, chain[-1], index))
             chain.append(steps[-1].mean if greedy else steps[-1].rsample())
         means, stds = [step.mean for step in steps], [step.stddev for step in steps]
@@ -339,7 +339,7 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
         chain, mean, std = agent.denoise(agent.normalizer(raw_obs))
         # The environment gets a scaled and clipped copy. We train on the sample itself.
-        outcome = envs.step_chunk(chain[:, -1, : args.replan].cpu().numpy())
+        outcome = envs.step_chunk(chain[:, -1, : args.replan])
         buffer.add(raw_obs=raw_obs, chain=chain, mean=mean, std=std, **outcome)
 
     batch = buffer.stack(device)  # [T, N, ...]
@@ -466,6 +466,8 @@ def main(args: Args) -> None:
                     agent.normalizer.update(steps["raw_obs"])
 
                 run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
+                if run.is_due(args.eval_every):
+                    run.log(envs.steps, score_and_keep_best(args, envs, agent))
 
 
 if __name__ == "__main__":

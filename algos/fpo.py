@@ -32,7 +32,7 @@ from torch import Tensor, nn
 from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations, minibatches
 from shared.cli import launch
 from shared.errors import require
-from shared.evaluation import evaluate
+from shared.evaluation import evaluate, score_and_keep_best
 from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
 from shared.hardware import compiled, init_torch
 from shared.make_envs import ControlFlags, make_envs
@@ -165,11 +165,11 @@ class Agent(nn.Module):
 
     def sample(self, obs: Tensor, greedy: bool = False) -> Tensor:
         """Follow the velocity back from noise, [N, O] -> [N, H, A]. Only that noise explores."""
-        x = obs.new_zeros(len(obs), *self.chunk_shape)
+        x = obs.new_zeros(obs.shape[0], *self.chunk_shape)
         if not greedy:
             x.normal_()
         for k in range(self.denoise_steps):
-            t = obs.new_full((len(obs),), 1 - k / self.denoise_steps)
+            t = obs.new_full((obs.shape[0],), 1 - k / self.denoise_steps)
             x = x - self.actor(obs, x, t) / self.denoise_steps
         return x
 
@@ -289,7 +289,7 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
         obs = agent.normalizer(raw_obs)
         action = agent.sample(obs)  # [N, H, A]
         # The environment gets a scaled and clipped copy. We train on the sample itself.
-        outcome = envs.step_chunk(action[:, : args.replan].cpu().numpy())
+        outcome = envs.step_chunk(action[:, : args.replan])
         buffer.add(raw_obs=raw_obs, obs=obs, action=action, **outcome)
 
     batch = buffer.stack(device)  # [T, N, ...]
@@ -401,6 +401,8 @@ def main(args: Args) -> None:
                     agent.normalizer.update(steps["raw_obs"])
 
                 run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
+                if run.is_due(args.eval_every):
+                    run.log(envs.steps, score_and_keep_best(args, envs, agent))
 
 
 if __name__ == "__main__":

@@ -19,17 +19,18 @@ Shapes: T steps, N environments, B samples in a minibatch, O observation size, A
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
+from torch.nn.functional import pad
 
 from shared.buffers import Batch, RolloutBuffer, count_iterations, minibatches
 from shared.cli import launch
-from shared.evaluation import evaluate
+from shared.evaluation import evaluate, score_and_keep_best
 from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
 from shared.hardware import compiled, init_torch
 from shared.make_envs import ControlFlags, make_envs
@@ -37,6 +38,8 @@ from shared.normalizers import ObservationNormalizer, RewardNormalizer
 from shared.pretrained import load_pretrained
 from shared.run import Run
 from shared.vector_env import VectorEnv
+
+IMPOSSIBLE = -1e9  # a logit; not -inf, which the entropy would multiply by zero
 
 
 @dataclass
@@ -118,9 +121,17 @@ def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequen
 class Agent(nn.Module):
     """The actor and the critic. Both take observations that have been through `normalizer`."""
 
-    def __init__(self, obs_size: int, action_size: int, discrete: bool, args: Args) -> None:
+    def __init__(
+        self,
+        obs_size: int,
+        action_size: int,
+        discrete: bool,
+        args: Args,
+        choices: Sequence[int] = (),
+    ) -> None:
+        """`choices` are the sizes of a MultiDiscrete action's parts, which add up to A."""
         super().__init__()
-        self.discrete = discrete
+        self.discrete, self.choices = discrete, choices
         self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
         # A small last layer makes the first policy the same in every state: centred, or uniform.
         self.actor = mlp(obs_size, args.hidden_size, action_size, output_gain=0.01)
@@ -128,21 +139,33 @@ class Agent(nn.Module):
         if not discrete:
             self.log_std = nn.Parameter(torch.full((action_size,), math.log(args.init_std)))
 
-    def policy(self, output: Tensor) -> Distribution:
-        """The distribution over actions that the actor's output, [..., A], describes."""
+    def policy(self, output: Tensor, mask: Tensor | None = None) -> Distribution:
+        """The distribution that the actor's output, [..., A], describes, over legal actions."""
         # Validating the arguments would make the CPU wait for the GPU at every call.
+        if not self.discrete:
+            normal = Normal(output, self.log_std.exp(), validate_args=False)
+            return Independent(normal, 1, validate_args=False)  # sums log-probabilities over A
+        logits = output if mask is None else output.masked_fill(~mask, IMPOSSIBLE)
+        if not self.choices:
+            return Categorical(logits=logits, validate_args=False)
+        # One categorical for each part of the action, padded to the largest.
+        parts = logits.split(list(self.choices), dim=-1)
+        padded = [pad(x, (0, max(self.choices) - x.shape[-1]), value=IMPOSSIBLE) for x in parts]
+        each = Categorical(logits=torch.stack(padded, dim=-2), validate_args=False)
+        return Independent(each, 1, validate_args=False)
+
+    def sample(self, output: Tensor, mask: Tensor | None) -> Tensor:
         if self.discrete:
-            return Categorical(logits=output, validate_args=False)
-        normal = Normal(output, self.log_std.exp(), validate_args=False)
-        return Independent(normal, 1, validate_args=False)  # sums log-probabilities over A
+            return self.policy(output, mask).sample()
+        return output + self.log_std.exp() * torch.randn_like(output)  # quicker than policy()
 
     def value(self, obs: Tensor) -> Tensor:
         return self.critic(obs).squeeze(-1)  # [..., O] -> [...]
 
-    def act(self, raw_obs: Tensor, greedy: bool) -> Tensor:
+    def act(self, raw_obs: Tensor, greedy: bool, mask: Tensor | None = None) -> Tensor:
         """What --eval plays."""
-        policy = self.policy(self.actor(self.normalizer(raw_obs)))
-        return policy.mode if greedy else policy.sample()
+        output = self.actor(self.normalizer(raw_obs))
+        return self.policy(output, mask).mode if greedy else self.sample(output, mask)
 
 
 # ---- Maths ----
@@ -186,7 +209,7 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | N
 
 def ppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]:
     """The loss to minimise, and its ingredients for the logs."""
-    policy = agent.policy(agent.actor(minibatch["obs"]))
+    policy = agent.policy(agent.actor(minibatch["obs"]), minibatch.get("mask"))
     log_ratio = policy.log_prob(minibatch["action"]) - minibatch["old_log_prob"]  # [B]
     ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn every gradient into NaN
     value = agent.value(minibatch["obs"])  # [B]
@@ -229,15 +252,20 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
     while not buffer.full:
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
         output = agent.actor(agent.normalizer(raw_obs))  # [N, A]
-        action = agent.policy(output).sample()
+        mask = envs.action_mask  # [N, A], or None if every action is legal
+        if mask is not None:
+            mask = torch.as_tensor(mask, device=device)
+            buffer.add(mask=mask)
+        action = agent.sample(output, mask)
         # A private copy: if you later edit `action` by mistake, checks/ratio_error will show it.
         buffer.add(output=output, drawn=action.clone())
         # The environment gets a scaled and clipped copy. We train on the sample itself.
-        outcome = envs.step(action.cpu().numpy())  # reward, next_obs, terminated, truncated, first
+        outcome = envs.step(action)  # reward, next_obs, terminated, truncated, first
         buffer.add(raw_obs=raw_obs, action=action, **outcome)
 
     batch = buffer.stack(device)  # [T, N, ...]
-    batch["old_log_prob"] = agent.policy(batch["output"]).log_prob(batch["drawn"])
+    policy = agent.policy(batch["output"], batch.get("mask"))
+    batch["old_log_prob"] = policy.log_prob(batch["drawn"])
     return batch
 
 
@@ -253,8 +281,7 @@ def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Ba
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
     return {
         "obs": obs,
-        "action": batch["action"],
-        "old_log_prob": batch["old_log_prob"],
+        **{name: batch[name] for name in ("action", "old_log_prob", "mask") if name in batch},
         "old_value": value,
         "target": target,
         "advantage": advantage,
@@ -314,7 +341,7 @@ def main(args: Args) -> None:
     iterations = count_iterations(args)
     device = init_torch(args)
     with make_envs(args) as envs:
-        agent = Agent(envs.obs_size, envs.action_size, envs.discrete, args).to(device)
+        agent = Agent(envs.obs_size, envs.action_size, envs.discrete, args, envs.choices).to(device)
         if args.eval:
             evaluate(args, envs, agent)
             return
@@ -337,6 +364,8 @@ def main(args: Args) -> None:
                     agent.normalizer.update(steps["raw_obs"])
 
                 run.log(envs.steps, {**envs.episode_stats(), "charts/learning_rate": lr, **scalars})
+                if run.is_due(args.eval_every):
+                    run.log(envs.steps, score_and_keep_best(args, envs, agent))
 
 
 if __name__ == "__main__":

@@ -72,8 +72,8 @@ def shown(source: dict[str, Any]) -> list[dict[str, Any]]:
 
 def table(block: dict[str, Any]) -> str:
     lines = [
-        "| Task | Method | Mean ± deviation | By seed | Steps | Slowest run |",
-        "|---" * 6 + "|",
+        "| Task | Method | Mean ± deviation | Worst seed | By seed | Steps | Slowest run |",
+        "|---" * 7 + "|",
     ]
     for cell in (cell for cell in block["cells"] if cell["runs"]):
         runs, link = cell["runs"], f"[{cell['method']}](coverage.html#cov-{cell['id']})"
@@ -81,9 +81,9 @@ def table(block: dict[str, Any]) -> str:
         slowest = max((run["seconds"] for run in runs if run["seconds"]), default=None)
         seeds = " / ".join(number(run["final"]) for run in runs)
         steps = f"{max(run['steps'] for run in runs):,}"
-        lines.append(
-            f"| {cell['task']} | {link} | {result} | {seeds} | {steps} | {duration(slowest)} |"
-        )
+        worst = number(min(run["final"] for run in runs))
+        row = cell["task"], link, result, worst, seeds, steps, duration(slowest)
+        lines.append(f"| {' | '.join(row)} |")
     return "\n".join(lines)
 
 

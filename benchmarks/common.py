@@ -7,11 +7,15 @@ import platform
 import resource
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from shared.hardware import cores
@@ -38,6 +42,43 @@ def in_fresh_process(function: Callable[..., dict], *arguments: Any) -> dict[str
     """The function's result, with the peak resident memory of the process that ran it."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(measured, function, *arguments).result()
+
+
+def loop_speed(script: Any, args: Any) -> dict[str, float]:
+    """Steps per second of one of our control scripts."""
+    with tempfile.TemporaryDirectory() as folder:
+        script.main(replace(args, run_dir=folder, device="cpu"))
+        last = read_metrics(Path(folder))[-1]
+    return {"sps": last["step"] / last["seconds"]}
+
+
+def peer_speed(model: Any, steps: int) -> dict[str, float]:
+    """The same for a model of Stable-Baselines3 or SBX."""
+    start = time.perf_counter()
+    model.learn(steps)
+    seconds = time.perf_counter() - start
+    model.env.close()
+    return {"sps": model.num_timesteps / seconds}
+
+
+def compare_speeds(title: str, jobs: dict[str, tuple], repeats: int) -> list[dict[str, Any]]:
+    """Run each (function, *arguments) in turn, and print a table against the first."""
+    results: list[dict[str, Any]] = [
+        {"table": title, "run": name, **in_fresh_process(*job)}
+        for _ in range(repeats)
+        for name, job in jobs.items()
+    ]
+    speeds = {name: [r["sps"] for r in results if r["run"] == name] for name in jobs}
+    first = next(iter(jobs))
+    print_table(
+        [title, "Steps/s, median", "Range", f"{first} is faster by"],
+        [
+            [name, f"{median(x):,.0f}", f"{min(x):,.0f} to {max(x):,.0f}", f"{ratio:.1f}x"]
+            for name, x in speeds.items()
+            for ratio in [median(speeds[first]) / median(x)]
+        ],
+    )
+    return results
 
 
 def run_script(script: str, *flags: Any) -> str:

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -28,7 +29,18 @@ from common import print_table, read_metrics
 from pi05_clone import tiny_network, tiny_processor
 from tiny_model import save_tiny_model
 
-from algos import clone, dppo, dppo_pi05, fpo, fpo_pi05, grpo_llm, ppo_mujoco, reinforce_pp_llm
+from algos import (
+    clone,
+    dppo,
+    dppo_pi05,
+    fpo,
+    fpo_pi05,
+    grpo_llm,
+    ppo_llm,
+    ppo_mujoco,
+    ppo_pixels,
+    reinforce_pp_llm,
+)
 from envs import client
 from shared.errors import UserError
 from shared.hardware import choose_device, compiled
@@ -71,9 +83,10 @@ def control_gradient(device: torch.device, script: Any, loss: Callable, args: An
 def language_gradient(device: torch.device, script: Any, args: Any) -> str:
     with TextEnvs(args) as envs:
         args = envs.fill_in(args)
+        heads = {"value": ppo_llm.value_head} if script is ppo_llm else {}
         policies = [
-            Policy(replace(args, precision="fp32"), envs.chat, CPU, reference=True),
-            Policy(args, envs.chat, device, reference=True),
+            Policy(replace(args, precision="fp32"), envs.chat, CPU, reference=True, heads=heads),
+            Policy(args, envs.chat, device, reference=True, heads=heads),
         ]
         groups = script.sample_groups(policies[1], envs, args.prompts, args)
     episodes = [episode for group in groups for episode in group]
@@ -99,6 +112,17 @@ def train_and_resume(script: Any, args: Any, length: str, tolerance: float) -> s
     assert len(rows) == 2 * len(first) and error < tolerance, f"ratio error {error:.1e}"
     here, cpu = (median(r["charts/SPS"] for r in part) for part in (first, rows[len(first) :]))
     return f"{here:,.0f}/s, then {cpu:,.0f}/s on the CPU; ratio error {error:.0e}"
+
+
+def on_warp(args: Any) -> str:
+    """Train with the physics on the device too, then evaluate in Gymnasium's own environment."""
+    with tempfile.TemporaryDirectory() as folder:
+        ppo_mujoco.main(replace(args, run_dir=folder))
+        rows = read_metrics(Path(folder))
+        ppo_mujoco.main(replace(args, run_dir=folder, eval=True, eval_episodes=2, physics="cpu"))
+    error = max(row["checks/ratio_error"] for row in rows)
+    assert error < 1e-3 and rows[-1]["charts/return_last_100"] > 0, f"ratio error {error:.1e}"
+    return f"{median(row['charts/SPS'] for row in rows):,.0f}/s in {args.num_envs} worlds"
 
 
 def with_clients(script: Any, args: Any) -> str:
@@ -131,13 +155,24 @@ def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[
         args = script.Args(total_steps=steps, device=str(device), **settings)
         found[f"{name}: gradient"] = partial(control_gradient, device, script, loss, args)
         found[f"{name}: run"] = partial(train_and_resume, script, args, "total_steps", 1e-3)
+    args = ppo_pixels.Args("Dots", total_steps=steps // 4, device=str(device), epochs=1)
+    found["ppo_pixels, eager: run"] = partial(
+        train_and_resume, ppo_pixels, args, "total_steps", 1e-3
+    )
+    if find_spec("mujoco_warp"):
+        worlds = 4096 if device.type == "cuda" else 4  # Warp is slow on a CPU
+        args = ppo_mujoco.Args("Hopper", physics="warp", device=str(device), num_envs=worlds)
+        args = replace(args, num_steps=16, minibatch_size=4 * worlds, total_steps=160 * worlds)
+        found["ppo_mujoco, Warp: run"] = partial(on_warp, args)
+    else:
+        print("warning: --physics warp is not checked. It needs the warp extra.")
     demos, noise = f"{model}/noise.npz", np.random.default_rng(0).normal(size=(99, 14))
     np.savez(demos, states=noise[:, :11], actions=noise[:, 11:], traj_lengths=[99])
     for policy in ("gaussian", "flow", "diffusion"):
         args = clone.Args(demos, "none", env="Hopper", total_steps=200, device=str(device))
         args = replace(args, policy=policy)
         found[f"clone, {policy}: run"] = partial(train_and_resume, clone, args, "total_steps", 1e-3)
-    for script in (grpo_llm, reinforce_pp_llm):
+    for script in (grpo_llm, reinforce_pp_llm, ppo_llm):
         for precision, tolerance in (("fp32", 1e-3), ("bf16", 0.2)):
             name = f"{script.__name__.removeprefix('algos.')}, {precision}"
             args = script.Args(model, env=["compare", "pick_tool"], device=str(device))

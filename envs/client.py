@@ -46,6 +46,8 @@ class Args:
     """For a server that sends no seeds, such as PlugRL's. Default: a random one."""
     replan: Count | None = None
     """For such a server, the actions of a chunk to execute. Default: all."""
+    env_wrappers: list[str] = field(default_factory=list)
+    """Gymnasium wrappers to put around the environment, each as module:Class, innermost first."""
 
 
 class Client:
@@ -61,7 +63,9 @@ class Client:
             given = wire.field(metadata, "seeds", list) if "seeds" in metadata else seeds.tolist()
             valid = all(type(seed) is int and seed >= 0 for seed in given)
             expect(valid and 0 < len(given) <= self.args.num_envs, "'seeds' does not fit")
-            self.envs.reset(given)
+            keys = wire.field(metadata, "info_keys", list) if "info_keys" in metadata else []
+            expect(all(type(key) is str for key in keys), "'info_keys' are not names")
+            self.envs.reset(given, keys)
             self.trainer = metadata.get("trainer_id")
             print(f"Connected with {len(given)} x {self.envs.name}", flush=True)
         replan = wire.field(metadata, "replan", int) if "replan" in metadata else self.args.replan
@@ -122,7 +126,7 @@ class Client:
                 raise UserError(f"The trainer at {where} broke the protocol: {error}.") from error
             except ConnectionClosed as closed:
                 code, reason = (closed.rcvd.code, closed.rcvd.reason) if closed.rcvd else (0, "")
-            if (code, reason) == plugrl.STOP:
+            if (code, reason) == plugrl.STOP or code == 1000:  # a normal closure
                 print("The trainer has ended, or has all the environments that it wants.")
                 return
             reason = printable(reason)
@@ -138,7 +142,8 @@ class Client:
 
 def main(args: Args) -> None:
     check_ranges(args)
-    with closing(Hosted(args.env, args.env_kwargs, args.num_envs, args.fast_path)) as envs:
+    envs = Hosted(args.env, args.env_kwargs, args.num_envs, args.fast_path, args.env_wrappers)
+    with closing(envs):
         Client(args, envs).run()
 
 

@@ -30,7 +30,7 @@ class RolloutBuffer:
 
     @property
     def full(self) -> bool:
-        rows = np.min(self.taken) if "valid" in self.columns else len(self.columns["reward"])
+        rows = self.taken.min() if "valid" in self.columns else len(self.columns["reward"])
         return rows >= self.num_steps
 
     def add(self, **step: Tensor | np.ndarray) -> None:

@@ -80,6 +80,6 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def write_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
-    with atomic_write(folder / CHECKPOINT) as file:
+def write_checkpoint(folder: Path, checkpoint: dict[str, Any], name: str = CHECKPOINT) -> None:
+    with atomic_write(folder / name) as file:
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)

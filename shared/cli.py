@@ -20,7 +20,7 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
     about = (sys.modules[args_type.__module__].__doc__ or "").partition("\n")[0]
     given: Any = tyro.cli(args_type, args=argv, description=about)
     require(not (given.resume and given.eval), "Use --resume or --eval, not both.")
-    for name in ("video", "save_demos"):
+    for name in ("video", "save_demos", "export", "best"):
         require(
             given.eval or not vars(given).get(name), f"{flag(name)} needs --eval and --run-dir."
         )

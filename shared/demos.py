@@ -13,7 +13,7 @@ from shared.buffers import Batch
 from shared.demo_files import read_demos
 from shared.errors import UserError, require
 from shared.flags import Movable, is_remote
-from shared.make_envs import RecordingFlags
+from shared.make_envs import RecordingFlags, with_defaults
 from shared.resuming import same_env
 from shared.spaces import ActionMap, observation_size
 
@@ -47,9 +47,9 @@ def is_local(env: str | None) -> bool:
 
 
 def spaces_of(args: CloneFlags) -> tuple[Any, Any]:
-    from shared.gym_envs import make_env  # cloning for a remote environment needs no Gymnasium
+    from shared.gym_envs import make_wrapped  # cloning for a remote environment needs no Gymnasium
 
-    with make_env(str(args.env), args.env_kwargs) as env:
+    with make_wrapped(str(args.env), args.env_kwargs, with_defaults(args).env_wrappers) as env:
         spaces = env.observation_space, env.action_space
     return spaces
 
@@ -115,6 +115,7 @@ class Demonstrations:
         """The actions as a policy in --env would choose them."""
         observation_space, action_space = spaces_of(args)
         obs_size, space = observation_size(observation_space), ActionMap.of(action_space)
+        require(not space.choices, f"{args.env}'s {action_space} actions cannot be cloned.")
         for what, found, wanted in (
             ("observations", self.obs_size, obs_size),
             ("actions", self.action_size, 1 if space.discrete else space.size),

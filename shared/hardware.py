@@ -58,14 +58,18 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
 def init_torch(args: HardwareFlags) -> torch.device:
     """Apply --device, --threads and --seed, and under torchrun join the other ranks."""
     device = choose_device(args.device)
     require(0 <= args.seed < 2**32, f"--seed must lie in [0, 2**32), not {args.seed}.")
     torch.set_num_threads(args.threads or cores_per_rank())
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
+    seed_generators(args.seed)
     ranks.join(device)
     return device
 

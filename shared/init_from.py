@@ -40,6 +40,7 @@ def inherited_defaults(args: FinetuneFlags) -> dict[str, Any]:
     if config["policy"] == "gaussian":  # so that copy_policy, not the parser, refuses it
         names = [name for name in names if name not in ("policy", "denoise_steps")]
     env = {"env": config["env"] or "", "env_kwargs": config["env_kwargs"]}
+    env |= {"env_wrappers": config.get("env_wrappers", [])} if hasattr(args, "env_wrappers") else {}
     return {name: config[name] for name in names} | env | args.finetune_defaults
 
 

@@ -131,8 +131,8 @@ def check_unused(folder: Path) -> None:
     )
 
 
-def load_checkpoint(folder: Path, run_id: str) -> dict[str, Any]:
-    path = folder / CHECKPOINT
+def load_checkpoint(folder: Path, run_id: str, name: str = CHECKPOINT) -> dict[str, Any]:
+    path = folder / name
     remedy = "Restore it from a copy, or start a new run."
     require(path.is_file(), f"The checkpoint {path} is missing. {remedy}")
     try:

@@ -1,73 +1,93 @@
 """Environments on the trainer's own machine: choosing the route that steps them."""
 
-import time
-from typing import cast
+import functools
+from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
-from shared.gym_envs import batched_mujoco, find_env_id, make_env
-from shared.hardware import cores
-from shared.make_envs import ControlFlags, RecordingFlags
-from shared.simulators import InProcess, Simulator
-from shared.spaces import ActionMap, observation_size
-from shared.vector_env import VectorEnv
+from shared import gym_envs
+from shared.errors import require
+from shared.hardware import choose_device, cores
+from shared.make_envs import ControlFlags, RecordingFlags, with_defaults
+from shared.spaces import ActionMap, ObservationMap, is_image
+from shared.vector_env import Simulator, VectorEnv
 
-EVAL_TIME_LIMIT = 10_000  # for environments that have none: a greedy policy can loop for ever
-MAX_PROCESSES = 16  # unless asked for more: each imports the script, and with it torch
-PIPE_SECONDS, WORKER_START_SECONDS = 3e-4, 5.0  # what workers cost per call, and once
+MOST_FLAT_PIXELS = 1024  # values in an image that a script for states still flattens
 
 
 def count_workers(args: ControlFlags) -> int:
     return min(args.env_workers or cores(), args.num_envs)
 
 
-def workers_pay_off(env: gym.Env, args: ControlFlags) -> bool:
-    """Time a few steps of a spare copy. The answer changes a run's speed, never its results."""
-    env.reset(seed=0)
-    env.action_space.seed(0)
-    times: list[float] = []
-    while len(times) < 20 and sum(times) < 0.5:
-        action, start = env.action_space.sample(), time.perf_counter()
-        _, _, terminated, truncated, _ = env.step(action)
-        times.append(time.perf_counter() - start)
-        if terminated or truncated:
-            env.reset()
-    alone = float(np.median(times))
-    shared_out = alone / count_workers(args) + PIPE_SECONDS / args.num_envs
-    return (alone - shared_out) * args.total_steps > WORKER_START_SECONDS
-
-
-def choose_route(env: gym.Env, args: ControlFlags) -> tuple[Simulator, str]:
-    assert env.spec is not None
-    workers = count_workers(args)
-    batched: Simulator | str = "the fast path is off"  # or why there is none
-    if args.fast_path:
-        batched = batched_mujoco(env, args.num_envs, workers)
-    if not isinstance(batched, str):
-        return batched, f"batched MuJoCo on {workers} thread{'s' if workers > 1 else ''}"
-    workers = workers if args.env_workers else min(workers, MAX_PROCESSES)
-    if workers > 1 and (args.env_workers or workers_pay_off(env, args)):
-        from shared.workers import Workers
-
-        route = f"Gymnasium in {workers} worker processes ({batched})"
-        return Workers(env.spec, args.num_envs, workers), route
-    copies = [gym.make(env.spec) for _ in range(args.num_envs)]
-    return InProcess(copies), f"Gymnasium in this process ({batched})"
-
-
-def local_envs(args: RecordingFlags, seed: int) -> VectorEnv:
-    """With `--eval`, a single one of Gymnasium's own."""
+def maker(args: ControlFlags) -> functools.partial[gym.Env]:
+    """Makes a copy of the environment, in whichever process calls it."""
     kwargs = dict(args.env_kwargs, **({"render_mode": "rgb_array"} if args.video else {}))
-    if args.eval and gym.spec(find_env_id(args.env)).max_episode_steps is None:
-        kwargs.setdefault("max_episode_steps", EVAL_TIME_LIMIT)
-    env = make_env(args.env, kwargs)
-    assert env.spec is not None
-    about = env.spec.id, observation_size(env.observation_space), ActionMap.of(env.action_space)
-    if args.eval:
-        return VectorEnv(InProcess([env]), *about, 1, seed)
-    with env:
-        simulator, route = choose_route(env, cast(ControlFlags, args))  # it trains
-    envs = VectorEnv(simulator, *about, args.num_envs, seed)
-    print(f"{envs.name} x {args.num_envs}: {route}", flush=True)
+    return functools.partial(gym_envs.make_wrapped, args.env, kwargs, args.env_wrappers)
+
+
+def choose_route(
+    env: gym.Env, args: ControlFlags, observe: type[ObservationMap] = ObservationMap
+) -> tuple[Simulator, str]:
+    """`env` is a first copy, which the route either uses or closes."""
+    args = with_defaults(args)
+    batched: Any = "the fast path is off"  # a simulator, or why there is none
+    if args.fast_path and observe is ObservationMap:
+        options: Any = {"info_keys": args.info_keys}
+        options |= {"warp": choose_device(args.device)} if args.physics == "warp" else {}
+        batched = gym_envs.batched_mujoco(env, args.num_envs, count_workers(args), **options)
+    if not isinstance(batched, str):
+        env.close()
+        return batched, batched.route
+    require(args.physics == "cpu", f"--physics warp needs a batched MuJoCo task, but {batched}.")
+    from shared.copies import gymnasium_route
+
+    simulator, route = gymnasium_route(env, args, observe)
+    return simulator, f"{route} ({batched})" if observe is ObservationMap else route
+
+
+def local_envs(args: RecordingFlags, seed: int, structured: bool = False) -> VectorEnv:
+    args, observe, kind = with_defaults(args), ObservationMap, VectorEnv
+    if structured:
+        from shared.structured import StructuredMap as observe
+    simulator: Any
+    env: Any = None if gym_envs.steps_many_worlds(args.env) else maker(args)()
+    if env is None or hasattr(env.unwrapped, "single_action_space"):
+        from shared.batched_route import open_batched
+        from shared.tensor_env import TensorEnv as kind
+
+        simulator, route = open_batched(args, seed, observe, env)
+        env, observation_map, count = simulator, simulator.observe, simulator.worlds
+        refuse_images(args, observation_map)
+    else:
+        observation_map, count = observe(env.observation_space), 1 if args.eval else args.num_envs
+        refuse_images(args, observation_map)
+        if args.eval:
+            from shared.copies import single
+
+            simulator, route = single(env, args, observe), ""
+        else:
+            simulator, route = choose_route(env, args, observe)
+            if args.physics == "warp":
+                from shared.tensor_env import TensorEnv as kind
+
+    name = args.env if args.env.startswith("envpool:") else gym_envs.find_env_id(args.env)
+    envs = kind(simulator, name, observation_map.size, ActionMap.of(env.action_space), count, seed)
+    envs.observation_space, envs.action_space = env.observation_space, env.action_space
+    envs.info_keys, envs.scoring = args.info_keys, args.eval
+    envs.rollout_length = getattr(args, "num_steps", 1)
+    if not args.eval:
+        print(f"{name} x {count}: {route}", flush=True)
+        if observation_map.left_out:
+            print(f"Left out of the observation: {', '.join(observation_map.left_out)}", flush=True)
     return envs
+
+
+def refuse_images(args: ControlFlags, observation_map: ObservationMap) -> None:
+    if type(observation_map) is ObservationMap and not (args.resume or args.eval):
+        for space in filter(is_image, observation_map.parts.values()):
+            require(
+                gym.spaces.flatdim(space) <= MOST_FLAT_PIXELS,
+                f"{args.env} shows images of shape {space.shape}, and this script learns from "
+                "states. Use algos/ppo_pixels.py.\nTo flatten them all the same: --env-wrappers "
+                "gymnasium.wrappers:FlattenObservation",
+            )

@@ -1,7 +1,9 @@
 """`--eval` for the control scripts: play a policy, print its score, film or record it."""
 
 import copy
+import inspect
 import json
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,31 +12,88 @@ from typing import Any
 import numpy as np
 import torch
 
+from shared.checkpoints import storable, write_checkpoint
 from shared.errors import require
 from shared.flags import is_remote, marked
-from shared.hardware import RandomState
-from shared.make_envs import RecordingFlags, make_envs
+from shared.hardware import RandomState, seed_generators
+from shared.init_from import check_action_units
+from shared.make_envs import ControlFlags, RecordingFlags, make_envs, with_defaults
+from shared.resuming import check_unchanged, load_checkpoint, read_config, restore
 from shared.run import load_trained, run_training
 from shared.vector_env import VectorEnv
 
+BEST = "best.pt"
+HEADLINE = ("episodic_return", "success_rate")
+
 
 def evaluate(args: RecordingFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
-    if not run_training(agent):
-        return score(args, envs, agent, load_agent(args, envs, agent))
-    with ExitStack() as stack:  # training must go on as if this had not happened
+    args = with_defaults(args)
+    if run := run_training(agent):
+        result = score_in_training(args, envs, agent) | {"step": run.row.get("step", run.step)}
+    else:
+        step = load_agent(args, envs, agent)
+        if args.export:
+            from shared.export import export
+
+            export(args, envs, agent)
+        result = score(args, envs, agent) | {"step": step}
+        # Denoising from zero can be far worse than sampling, for a policy with several modes.
+        if args.greedy and hasattr(agent, "denoise_steps") and not is_remote(args.env):
+            result |= sampled_score(args, envs, agent)
+    print(json.dumps(result))
+    return result
+
+
+def sampled_score(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
+    """From the same starts."""
+    args = copy.copy(args)
+    args.greedy, args.video, args.save_demos = False, False, None
+    envs.restart()
+    result = score(args, envs, agent)
+    return {f"sampled_{name}": result[name] for name in HEADLINE if name in result}
+
+
+def score_in_training(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
+    """On a separate environment, from the same starts each time. Training is none the wiser."""
+    with ExitStack() as stack:
         stack.callback(RandomState().load_state_dict, RandomState().state_dict())
+        seed_generators(args.seed)
         if run_training(envs):
             require(not is_remote(args.env), "Remote environments cannot be scored while training.")
-            args = copy.copy(args)
-            args.eval = True
-            envs = stack.enter_context(make_envs(args))
-        return score(args, envs, agent, load_trained(args, agent=agent)["step"])
+            envs.held_out = envs.held_out or separate_copy(args, envs)
+            envs = envs.held_out
+            seed_generators(args.seed)
+            envs.restart()
+        return score(args, envs, agent)
 
 
-def load_agent(args: RecordingFlags, envs: VectorEnv, agent: Any) -> int:
+def separate_copy(args: ControlFlags, envs: Any) -> VectorEnv:
+    args, structured = copy.copy(args), hasattr(envs, "around")
+    args.eval = True
+    try:
+        single = make_envs(envs.flags(args) if structured else args, structured=structured)
+    except Exception:
+        if torch.is_tensor(envs.nobody):  # a batched simulator, which no worker can hold
+            raise
+        from shared.copies import single_in_worker
+
+        single = single_in_worker(envs.flags(args) if structured else args, envs, structured)
+    return envs.around(single) if structured else single
+
+
+def keep_best(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
+    run, result = run_training(agent), score_in_training(with_defaults(args), envs, agent)
+    assert run, "hand the agent to Run, as one of its parts"
+    mine = {"run_id": run.config["run_id"], "step": envs.steps, "score": result["episodic_return"]}
+    best = load_checkpoint(run.folder, mine["run_id"], BEST) if (run.folder / BEST).exists() else {}
+    if mine["score"] >= best.get("score", -math.inf):
+        state = {"agent": storable(agent.state_dict(), clone=False)}
+        write_checkpoint(run.folder, mine | {"state": state}, BEST)
+    return {f"eval/{name}": result[name] for name in HEADLINE if name in result}
+
+
+def load_agent(args: ControlFlags, envs: VectorEnv, agent: Any) -> int:
     """Returns the checkpoint's step."""
-    from shared.init_from import check_action_units
-    from shared.resuming import check_unchanged, read_config
 
     config = read_config(args)
     check_unchanged(args, config, marked(args, "adjustable") | {"seed", "env_kwargs", "replan"})
@@ -42,11 +101,23 @@ def load_agent(args: RecordingFlags, envs: VectorEnv, agent: Any) -> int:
     checkpoint = load_trained(args, agent=agent)
     if "envs" in checkpoint["state"]:
         envs.check_name(checkpoint["state"]["envs"]["name"])
+    if args.best:
+        folder = Path(str(args.run_dir))
+        require((folder / BEST).exists(), f"{folder} has no {BEST}. Train with --eval-every.")
+        checkpoint = load_checkpoint(folder, config["run_id"], BEST)
+        restore(checkpoint, {"agent": agent})
     return checkpoint["step"]
 
 
+def legal_actions(envs: VectorEnv, agent: Any, device: torch.device) -> list[torch.Tensor]:
+    """The last argument of `agent.act`, if the environment has a mask and the agent takes one."""
+    if envs.action_mask is None or "mask" not in inspect.signature(agent.act).parameters:
+        return []
+    return [torch.as_tensor(envs.action_mask, device=device)]
+
+
 @torch.no_grad()
-def score(args: RecordingFlags, envs: VectorEnv, agent: Any, step: int) -> dict[str, float]:
+def score(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
     """Episodes are played one after another.
 
     Taking the first to end among parallel copies would favour the short ones.
@@ -56,20 +127,25 @@ def score(args: RecordingFlags, envs: VectorEnv, agent: Any, step: int) -> dict[
 
         check_destination(Path(args.save_demos))
     device, replan = next(agent.parameters()).device, getattr(args, "replan", None)
-    record: list[tuple] = []
+    record: list[list[np.ndarray]] = []
 
     def play_episode(film: Callable[[], object] = lambda: None) -> None:
         """One that a remote client does not see through from start to end leaves no trace."""
         steps, counted = [], len(envs.finished)
         while True:
-            plan = agent.act(torch.as_tensor(envs.obs, device=device), args.greedy).cpu().numpy()
+            obs = (
+                envs.obs if isinstance(envs.obs, dict) else torch.as_tensor(envs.obs, device=device)
+            )
+            plan = agent.act(obs, args.greedy, *legal_actions(envs, agent, device)).cpu().numpy()
             is_chunk = plan.ndim == 3  # [1, H, A]
             for action in plan.swapaxes(0, 1)[:replan] if is_chunk else [plan]:
                 film()
                 obs, outcome = envs.obs, envs.step(action)
                 if args.save_demos:
-                    taken = envs.action_map(action).reshape(1, -1)
-                    steps.append((obs, taken, outcome["reward"], outcome["terminated"]))
+                    taken = envs.action_map(action).reshape(len(action), -1)
+                    row = obs, taken, outcome["reward"], outcome["terminated"]
+                    if outcome.get("valid", [True])[0]:
+                        steps.append([torch.as_tensor(x[:1]).cpu().numpy() for x in row])
                 if not envs.lengths[0]:
                     record.extend(steps if len(envs.finished) > counted else [])
                     return
@@ -92,6 +168,4 @@ def score(args: RecordingFlags, envs: VectorEnv, agent: Any, step: int) -> dict[
 
     result = {name.removeprefix("charts/"): x for name, x in envs.episode_stats().items()}
     del result["return_last_100"]
-    result |= {"episodic_return_std": float(returns.std()), "step": step}
-    print(json.dumps(result))
-    return result
+    return result | {"episodic_return_std": float(returns.std())}

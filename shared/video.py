@@ -44,8 +44,9 @@ def follow_robot(env: Any) -> None:
 def filming(env: Any, path: Path) -> Iterator[Callable[[], None]]:
     """Yields a function to call at every step. It keeps about 25 frames a second, in real time."""
     ffmpeg = import_extra("imageio_ffmpeg", "video")
-    if hasattr(env.unwrapped, "mujoco_renderer"):
+    if hasattr(env.unwrapped, "mujoco_renderer") or hasattr(env.unwrapped, "robot"):
         choose_headless_gl()
+    if hasattr(env.unwrapped, "mujoco_renderer"):
         follow_robot(env)
     try:
         height, width, _ = np.asarray(env.render()).shape

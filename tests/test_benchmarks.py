@@ -9,8 +9,10 @@ import torch
 from faults import control_differences
 from grpo_speed import gradient_gap
 from helpers import ENVIRON, ROOT
+from robot_speed import GymnasiumFuruta
 
 from algos import grpo_llm as grpo
+from envs.furuta import Furuta
 
 
 def test_grpo_gradient_equals_trls(tiny):
@@ -39,6 +41,15 @@ def test_the_fault_benchmarks_comparison_notices_each_kind_of_difference(column)
     if column:
         batch[column][0] = 0 if column == "truncated" else batch[column][0] + 1
     assert bool(control_differences(emitted, [batch])) == bool(column)
+
+
+def test_the_two_furutas_of_the_speed_benchmark_are_one_task():
+    ours, theirs = Furuta.as_gymnasium(), GymnasiumFuruta()
+    assert ours.reset(seed=3)[0] == pytest.approx(theirs.reset(seed=3)[0])
+    for action in torch.linspace(-0.2, 1, 60)[:, None].numpy():
+        mine, other = ours.step(action), theirs.step(action)
+        assert [*mine[0], *mine[1:3]] == pytest.approx([*other[0], other[1], bool(other[2])])
+    assert mine[2]
 
 
 def test_the_gpu_check_covers_every_script_and_passes_on_the_cpu():

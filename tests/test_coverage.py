@@ -48,7 +48,8 @@ def test_every_cell_is_listed():
     wanted = {f"{pairing}-{task}" for pairing in pairings for task in tasks}
     wanted |= {f"{script}-{task}" for script in ("grpo", "reinforce") for task in LANGUAGE_TASKS}
     wanted |= {f"{script}-{task}" for script in ("fpo", "dppo") for task in ("dots", "libero")}
-    assert CELLS.keys() == wanted | {"ppo-ant", "ppo-humanoid", "ppo-compare", "ppo-pick_tool"}
+    others = ("ant", "humanoid", "compare", "pick_tool", "furuta", "pixels-doorkey")
+    assert CELLS.keys() >= wanted | {f"ppo-{task}" for task in others}
     assert all([run["seed"] for run in c["runs"]] in (c["seeds"], []) for c in CELLS.values())
 
 

@@ -102,6 +102,17 @@ def test_the_language_modification_applies_checks_out_and_learns(tiny):
     assert first["losses/clipfrac"] > 0 and first["checks/ratio_error"] < 1e-4
 
 
+def test_the_cost_constraint_applies_checks_out_and_binds():
+    apply_example("A cost", ppo_mujoco, "ppo_cost.py")
+    flags = "--env user_envs:Throttle --info-keys cost --cost-limit 0.25 --price-lr 0.2"
+    flags += " --num-steps 4 --minibatch-size 64 --total-steps 25600 --run-dir run"
+    for command in (["check.py"], ["ppo_cost.py", *flags.split()]):
+        done = subprocess.run([sys.executable, *command], capture_output=True, env=ENVIRON)
+        assert done.returncode == 0, done.stderr
+    costs = [row["info/cost"] for row in rows("run")[-50:]]
+    assert sum(costs) / 50 == pytest.approx(0.25, abs=0.05)  # unconstrained, it would be 1
+
+
 def test_the_control_modification_applies_checks_out_and_learns():
     apply_example("Control", ppo_mujoco, "ppo_kl.py")
     flags = ["--env", "CartPole", "--total-steps", "30000", "--kl-coef", "1", "--run-dir", "run"]

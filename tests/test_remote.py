@@ -394,3 +394,22 @@ def test_only_loopback_goes_without_a_key(monkeypatch):
 def test_mistakes_are_named(flags, message, port):
     with pytest.raises(UserError, match=message):
         run_main(ppo, *remote(port), *flags.split())
+
+
+def test_a_client_that_executes_half_of_each_chunk_stops_the_run(port):
+    background(plugrl_client.run, port, replan=2, first_index=2)
+    with pytest.raises(UserError, match="does not execute whole chunks"):
+        collect(fpo, port, *PROBE, "--num-envs", 1, "--horizon", 4)
+
+
+def test_our_client_ends_quietly_when_a_server_closes_normally():
+    def serve(link):
+        link.send(plugrl_client.pack({"message_type": "metadata", "data": {}}))
+        link.recv(30)
+        link.close(1000)
+
+    server = sockets.Listener(serve, "127.0.0.1", 0)
+    try:
+        assert our_client(server.port).result(30) is None
+    finally:
+        server.close()

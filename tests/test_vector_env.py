@@ -94,7 +94,7 @@ def test_discrete_observations_become_one_hot():
         np.testing.assert_array_equal(envs.obs, np.eye(16)[[0, 0]])
 
 
-@pytest.mark.parametrize(("part", "name"), [("observation", "Text"), ("action", "MultiBinary")])
+@pytest.mark.parametrize(("part", "name"), [("observation", "Text"), ("action", "Text")])
 def test_unsupported_spaces_are_refused_by_name(part, name):
     with pytest.raises(UserError, match=f"space {name} is not supported"):
         make_envs(Args("toy_envs:Spaces", {part: True}))

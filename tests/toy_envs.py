@@ -67,7 +67,7 @@ class Spaces(Counter):
         if observation:
             self.observation_space = spaces.Dict(words=spaces.Text(5))
         if action:
-            self.action_space = spaces.MultiBinary(3)
+            self.action_space = spaces.Text(3)
 
 
 class Probe(gym.Env):

@@ -26,7 +26,9 @@ MOVED: dict[str, dict[str, str]] = {
     "run": at("resuming", "check_unused")
     | at("released.control", "new_folder")
     | {"save_checkpoint": "run:write_checkpoint"},
-    "simulators": at("workers", "work Workers"),
+    "routes": at("copies", "MAX_PROCESSES PIPE_SECONDS WORKER_START_SECONDS workers_pay_off")
+    | at("simulators", "EVAL_TIME_LIMIT"),
+    "simulators": at("workers", "work Workers") | at("vector_env", "Simulator"),
     "pi05.run": at("pi05.evaluation", "evaluate")
     | at("pi05.robots", "LOSS_GROWTH CLIPPED_SHARE")
     | at("released.pi05", "*"),

@@ -1,6 +1,7 @@
 """Version 1 of PlugRL's protocol, as a lockstep trainer reads it. See docs/remote.md."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,10 @@ REFUSED = 1008  # ours alone, as is the header; the reason is for the client's u
 ENVS_HEADER = "X-Plainrl-Envs"  # "8" offers up to eight environments, and "=8" just eight
 
 Observation = dict[str, np.ndarray]  # "obs", "text" and "images/<name>", a row an environment
+
+
+class ShortChunks(BadMessage):
+    """A client executes less of each chunk than is trained on."""
 
 
 def message_of(kind: str, message: dict[str, Any]) -> dict[str, Any]:
@@ -40,6 +45,7 @@ class Layout:
     keys: list[str]  # of the states and images that make up the flat observation, in order
     shapes: dict[str, tuple[int, ...]]  # by "states/<name>" or "images/<name>"
     actions: dict[str, Any]  # ActionMap's arguments
+    masked: bool = False  # whether observations come with an `action_mask`
 
     @property
     def obs_size(self) -> int:
@@ -60,6 +66,9 @@ class Layout:
         )
         flat = [parts[key].reshape(rows, -1) for key in self.keys]
         images = {key: x for key, x in parts.items() if key.startswith("images/")}
+        if self.masked:
+            size = int(np.sum(self.actions.get("choices", 0)))
+            images["action_mask"] = array(data, "action_mask", "b", rows, size)
         obs = np.concatenate(flat, axis=1, dtype=np.float32)
         return {"obs": obs, "text": np.array(text, object), **images}
 
@@ -74,6 +83,12 @@ class Layout:
 
 
 def read_actions(entries: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(entries.get("choices"), np.ndarray):  # MultiDiscrete or MultiBinary
+        counts = entries["choices"]
+        starts = array(entries, "start", "iu", *counts.shape)
+        fits = counts.dtype.kind in "iu" and counts.ndim and counts.size and counts.min() > 0
+        expect(fits and counts.sum(dtype=float) <= 2**16, "the action space is out of range")
+        return {"choices": counts, "start": starts}
     if "choices" in entries:
         choices, start = field(entries, "choices", int), field(entries, "start", int)
         expect(0 < choices <= 2**16 and abs(start) < 2**31, "the action space is out of range")
@@ -101,7 +116,7 @@ def read_layout(infer: dict[str, Any], state_keys: list[str], actions: dict[str,
     keys = [f"states/{name}" for name in state_keys] or keys
     missing = [key for key in keys if key not in shapes]
     expect(not missing, f"the observation has no {missing!r:.100}, only {list(shapes)!r:.200}")
-    layout = Layout(env, keys, shapes, actions)
+    layout = Layout(env, keys, shapes, actions, "choices" in actions and "action_mask" in data)
     expect(layout.obs_size and len(set(keys)) == len(keys), "the observation has no states")
     return layout
 
@@ -111,6 +126,21 @@ def check_info(info: dict[str, Any], rows: int) -> None:
     arrays = [x for x in (*info.values(), *inner) if isinstance(x, np.ndarray)]
     splits = not info or rows == 1 or any(x.shape[:1] == (rows,) for x in arrays)
     expect(splits, "'info' has no array with a row for each environment")
+
+
+def read_info(info: dict[str, Any], keys: Sequence[str], rows: int) -> dict[str, np.ndarray]:
+    """Each of --info-keys summed over a chunk, [rows, keys], and the steps that had it."""
+    if "plainrl_info" in info:
+        names = {"info": "plainrl_info", "info_steps": "plainrl_info_steps"}
+        return {to: array(info, name, "f", rows, len(keys)) for to, name in names.items()}
+    values, steps = np.zeros((2, rows, len(keys)))  # another client sends `info` as it is
+    for k, key in enumerate(keys):
+        if isinstance(given := info.get(key), np.ndarray):
+            values[:, k], steps[:, k] = (
+                array(info, key, "b" if given.dtype == bool else "fiu", rows),
+                1,
+            )
+    return {"info": values, "info_steps": steps}
 
 
 def read_feedback(data: dict[str, Any], lengths: np.ndarray, replan: int) -> dict[str, np.ndarray]:
@@ -129,6 +159,8 @@ def read_feedback(data: dict[str, Any], lengths: np.ndarray, replan: int) -> dic
         expect(fits.all(), f"a chunk of {replan} steps was not executed up to its end")
     elif isinstance(episode.get("l"), np.ndarray):  # an episode's length tells where it ended
         rest = array(episode, "l", "fiu", rows) - lengths
+        if (ended & (rest < 1) & (episode["l"] > 0)).any():
+            raise ShortChunks(f"an episode had fewer steps than its chunks of {replan} add up to")
         steps = np.where(ended & (rest >= 1) & (rest < replan), rest, replan).astype(np.int64)
 
     success = np.full(rows, np.nan)

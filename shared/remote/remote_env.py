@@ -81,6 +81,9 @@ class RemoteEnv(VectorEnv, RunPart):
         self.state_keys, self.actions = described_spaces(args.env_kwargs)
         metadata = {"protocol_version": 1, "server": "plainrl", "features": []}
         metadata |= {"action_horizon": self.replan, "replan": self.replan}
+        self.info_keys = getattr(args, "info_keys", ())
+        if self.info_keys:
+            metadata["info_keys"] = list(self.info_keys)
         if "low" in self.actions:
             metadata["action_dim"] = self.actions["low"].size
         if args.run_dir and not (args.resume or args.eval):  # before any client comes in vain
@@ -134,12 +137,17 @@ class RemoteEnv(VectorEnv, RunPart):
             self.whole[client.slots] = client.fresh
         self.obs = self.seen["obs"]
 
-    def step(self, actions: np.ndarray, paused: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    @property
+    def action_mask(self) -> Any:
+        return self.seen.get("action_mask")
+
+    def step(self, actions: Any, paused: Any = None) -> dict[str, np.ndarray]:
         step = self.step_chunk(actions[:, None])
         del step["executed"]
         return step
 
-    def step_chunk(self, chunks: np.ndarray) -> dict[str, np.ndarray]:
+    def step_chunk(self, chunks: Any) -> dict[str, np.ndarray]:
+        chunks = chunks if isinstance(chunks, np.ndarray) else chunks.cpu().numpy()
         require(np.isfinite(chunks).all(), "The policy chose a NaN action. Try a lower --lr.")
         plan = np.stack([self.action_map(actions) for actions in chunks.swapaxes(0, 1)])
         moving = [c for c in self.clients if self.behind[c.slots[0]]] or list(self.clients)
@@ -150,6 +158,7 @@ class RemoteEnv(VectorEnv, RunPart):
         self.seen = {key: values.copy() for key, values in self.seen.items()}
         self.reached = {key: values.copy() for key, values in self.seen.items()}
         step: dict[str, Any] = {name: np.zeros(self.num_envs, x) for name, x in COLUMNS.items()}
+        step["info"], step["info_steps"] = np.zeros((2, self.num_envs, len(self.info_keys)))
         deadline = time.monotonic() + self.args.env_timeout
         gone = [client for client in moving if not self.hear(client, step, deadline)]
 
@@ -163,6 +172,10 @@ class RemoteEnv(VectorEnv, RunPart):
                 values[vacant] = 0
 
         steps, success = step.pop("steps"), step.pop("success")
+        info, info_steps = step.pop("info"), step.pop("info_steps")
+        step |= self.named(info.astype(np.float32))
+        for i in range(self.replan) if self.info_keys else ():  # as if each step had the mean
+            self.infos.append(np.where(i < info_steps, info / info_steps.clip(1), np.nan))
         ended = step["terminated"] | step["truncated"]
         step |= {"next_obs": self.reached["obs"], "first": self.lengths == 0}
         self.count(step["reward"], steps, ended & self.whole, success)
@@ -190,11 +203,17 @@ class RemoteEnv(VectorEnv, RunPart):
             lengths = np.empty(len(slots), np.int64)
             lengths[order] = self.lengths[slots]
             outcome = plugrl.read_feedback(data, lengths, self.replan)
+            outcome |= plugrl.read_info(data["info"], self.info_keys, len(slots))
             store(self.reached, self.layout.read(field(data, "obs", dict), len(slots)), order)
             store(step, outcome, order)
             step["valid"][slots] = True
             data, order = client.receive("infer", deadline)
             store(self.seen, self.layout.read(data, len(slots)), order)
+        except plugrl.ShortChunks as error:  # all that it has sent was wrong, and so is all to come
+            raise UserError(
+                f"The client at {client.name} does not execute whole chunks: {error}.\n"
+                "Make the trainer's --replan and the client's number of replan steps agree."
+            ) from None
         except FAULTS as error:
             count, why, farewell = verdict(error)
             self.counts[count] += 1

@@ -1,0 +1,204 @@
+"""What ppo_pixels.py steps: environments that show stacks of frames, and a rollout's frames."""
+
+import copy
+import math
+import resource
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium as gym
+import psutil
+import torch
+from torch import Tensor
+
+from shared.errors import require
+from shared.flags import Adjustable, Count, is_remote
+from shared.gym_envs import find_env_id
+from shared.make_envs import ControlFlags, make_envs
+from shared.spaces import is_image, leaves, name_of
+from shared.vector_env import VectorEnv
+
+Observation = dict[str, Tensor]  # "state", [N, S], and each image's stack, [N, K x C, H, W]
+
+
+@dataclass
+class PixelFlags(ControlFlags):
+    """All that plumbing alone reads, in a script that trains on images."""
+
+    env: str = "ale_py:ALE/Pong-v5"
+    """A Gymnasium id, module:Id or module:Class. Its observation must hold a uint8 image."""
+    _: KW_ONLY
+    frame_stack: Count = 4
+    """Latest frames of each image that the policy sees."""
+    atari: bool = True
+    """Preprocess an Atari game as usual: no-op starts, 4 frames a step, grey, 84 x 84."""
+    threads: Adjustable[Count | None] = None
+
+    # Not flags here: the script declares these itself, and plumbing reads them too.
+    num_steps, minibatch_size = 1, 1
+
+
+def channels_first(images: Tensor) -> Tensor:
+    """[N, H, W], [N, H, W, C], [N, C, H, W] or a stack of either -> [N, channels, H, W]"""
+    if images.ndim == 3:
+        return images[:, None]
+    if images.shape[-1] <= min(images.shape[-3:-1]):
+        images = images.movedim(-1, -3)
+    return images.flatten(1, -3)
+
+
+def is_atari(env: str) -> bool:
+    if is_remote(env) or env.startswith("envpool:"):  # envpool does its own preprocessing
+        return False
+    return str(gym.spec(find_env_id(env)).entry_point).startswith("ale_py")
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    limits = [psutil.virtual_memory().available]
+    if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:
+        limits.append(own - psutil.Process().memory_info().vms)
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (text := container.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return min(limits)
+
+
+class PixelEnvs:
+    """A VectorEnv whose `obs` and `next_obs` are Observations. A new episode repeats its frame."""
+
+    def __init__(
+        self, args: PixelFlags, device: torch.device, inner: VectorEnv | None = None
+    ) -> None:
+        require(not args.save_demos, "Demonstrations hold states, so --save-demos takes no images.")
+        self.args, self.device, self.stack = args, device, args.frame_stack
+        self.inner = inner or make_envs(self.flags(args), structured=True)
+        parts = {name_of(path): x for path, x in leaves(self.inner.observation_space)}
+        self.images = [name for name, space in parts.items() if is_image(space)]
+        self.held_out: Any = None
+        try:
+            require(self.images, f"{args.env} shows no uint8 image. Use algos/ppo_mujoco.py.")
+            self.check_memory(sum(math.prod(parts[name].shape) for name in self.images))
+        except BaseException:
+            self.close()
+            raise
+        self.start_stacks()
+        self.shapes = {name: tuple(values.shape[1:]) for name, values in self.obs.items()}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def flags(self, args: PixelFlags) -> PixelFlags:
+        """A copy, with Atari's preprocessing where that applies."""
+        args = copy.copy(args)
+        if args.atari and is_atari(args.env):
+            args.env_kwargs = {"frameskip": 1} | args.env_kwargs  # the wrapper skips instead
+            args.env_wrappers = ["gymnasium.wrappers:AtariPreprocessing", *args.env_wrappers]
+        return args
+
+    def around(self, inner: VectorEnv) -> Self:
+        return type(self)(self.args, self.device, inner)
+
+    def check_memory(self, frame_bytes: int) -> None:
+        args, count = self.args, self.inner.num_envs
+        frames = (args.num_steps + 4 * self.stack) * count * frame_bytes
+        floats = 3 * 4 * args.minibatch_size * self.stack * frame_bytes  # with the activations
+        require(
+            self.inner.scoring or frames + floats < free_bytes(self.device),
+            f"A rollout's frames would take {frames / 1e9:.1f} GB, a minibatch "
+            f"{floats / 1e9:.1f} GB, and only {free_bytes(self.device) / 1e9:.1f} GB are free.\n"
+            "Lower --num-envs, --num-steps, --minibatch-size or --frame-stack.",
+        )
+
+    def latest(self, obs: Any) -> Observation:
+        """One frame of each image, and all other parts joined as "state"."""
+        names = obs if isinstance(obs, dict) else obs.dtype.names
+        parts = {name: torch.as_tensor(obs[name]).to(self.device) for name in names}
+        frames = {f"images/{name}": channels_first(parts.pop(name)) for name in self.images}
+        nothing = torch.zeros(len(next(iter(frames.values()))), 0, device=self.device)
+        return frames | {"state": torch.cat([nothing, *parts.values()], dim=1)}
+
+    def stacked(self, obs: Any, fresh: Tensor | None = None) -> Observation:
+        """`self.obs` moved on by one frame. The `fresh` rows forget their earlier ones."""
+        new = self.latest(obs)
+        for name in new.keys() - {"state"}:
+            frame, earlier = new[name], self.obs[name][:, new[name].shape[1] :]
+            if fresh is not None:
+                repeated = frame.repeat(1, self.stack - 1, 1, 1)
+                earlier = torch.where(fresh.view(-1, 1, 1, 1), repeated, earlier)
+            new[name] = torch.cat([earlier, frame], dim=1)
+        return new
+
+    def start_stacks(self) -> None:
+        self.fresh = torch.ones(self.inner.num_envs, dtype=torch.bool, device=self.device)
+        self.obs = {
+            name: x if name == "state" else x.repeat(1, self.stack, 1, 1)
+            for name, x in self.latest(self.inner.obs).items()
+        }
+
+    def step(self, actions: Any) -> dict[str, Any]:
+        step = self.inner.step(actions)
+        fresh = (
+            step["terminated"] | step["truncated"] | (~step["valid"] if "valid" in step else False)
+        )
+        self.fresh = torch.as_tensor(fresh, device=self.device)
+        step["next_obs"] = self.stacked(step["next_obs"])
+        quiet = self.fresh.is_cpu and not self.fresh.any()
+        self.obs = step["next_obs"] if quiet else self.stacked(self.inner.obs, self.fresh)
+        return step
+
+    def restart(self) -> None:
+        self.inner.restart()
+        self.start_stacks()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.inner.load_state_dict(state)
+        self.start_stacks()
+
+    def close(self) -> None:
+        self.inner.close()
+        if self.held_out:
+            self.held_out.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Frames:
+    """A rollout's frames, each stored once, as bytes. A stack is K row numbers into them."""
+
+    def __init__(self, envs: PixelEnvs, num_steps: int) -> None:
+        self.envs, self.used, stack, count = envs, 0, envs.stack, envs.num_envs
+        self.stores = {
+            name: x.new_empty((num_steps + stack) * count, x.shape[1] // stack, *x.shape[2:])
+            for name, x in envs.obs.items()
+            if name != "state"
+        }
+        self.rows = [self.keep(k) for k in range(stack - 1)]  # frames from before this rollout
+
+    def keep(self, k: int) -> Tensor:
+        """Store the k-th frame of each present stack. Returns their rows."""
+        start, self.used = self.used, self.used + self.envs.num_envs
+        for name, store in self.stores.items():
+            if self.used > len(store):  # a simulator's filler steps make a rollout longer
+                self.stores[name] = store = torch.cat(
+                    [store, store[: max(len(store) // 8, self.used - start)]]
+                )
+            store[start : self.used] = self.envs.obs[name].chunk(self.envs.stack, dim=1)[k]
+        return torch.arange(start, self.used, device=self.envs.device)
+
+    def add(self) -> Tensor:
+        """Keep what the environments show now. Returns its stacks' rows, [N, K]."""
+        newest = self.keep(self.envs.stack - 1)
+        stack = [*(torch.where(self.envs.fresh, newest, row) for row in self.rows), newest]
+        self.rows = stack[1:]
+        return torch.stack(stack, dim=1)
+
+    def __getitem__(self, rows: Tensor) -> Observation:
+        """[B, K] -> each image's stacks, [B, K x C, H, W]"""
+        return {name: store[rows].flatten(1, 2) for name, store in self.stores.items()}
