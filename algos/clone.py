@@ -10,6 +10,7 @@ The losses and the file formats: docs/clone.md.
 Shapes: B samples in a minibatch, O observation size, H steps in a chunk, A action size.
 """
 
+import copy
 import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -23,7 +24,7 @@ from shared.cli import launch
 from shared.demos import CloneFlags, Demonstrations
 from shared.errors import require
 from shared.evaluation import evaluate
-from shared.flags import Adjustable, Count, Positive
+from shared.flags import Adjustable, Count, Fraction, Positive
 from shared.hardware import init_torch
 from shared.make_envs import make_envs
 from shared.run import Run
@@ -43,11 +44,15 @@ class Args(CloneFlags):
     """Adam's first learning rate. It falls to zero along a cosine."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this length."""
+    ema_decay: Fraction = 0.999
+    """The policy is a moving average of the trained weights, with this decay. 0: no average."""
 
     policy: Literal["gaussian", "flow", "diffusion"] = "flow"
     """The kind of policy. For Discrete actions, gaussian gives a categorical one."""
     hidden_size: Count = 64
-    """Width of the two hidden layers."""
+    """Width of the hidden layers."""
+    depth: Count = 3
+    """Hidden layers."""
     horizon: Count = 1
     """Actions that a flow or diffusion policy predicts at once: a chunk."""
     replan: Count | None = None
@@ -64,11 +69,12 @@ class Args(CloneFlags):
 def make_agent(obs_size: int, action_size: int, discrete: bool, args: Args) -> Any:
     if args.policy == "gaussian":
         require(args.horizon == 1, "A Gaussian policy predicts no chunks. Leave out --horizon.")
-        settings = ppo_mujoco.Args(hidden_size=args.hidden_size)
+        settings = ppo_mujoco.Args(hidden_size=args.hidden_size, depth=args.depth)
         return ppo_mujoco.Agent(obs_size, action_size, discrete, settings)
     require(not discrete, f"{args.env} has Discrete actions. Clone them with --policy gaussian.")
     trainer = fpo if args.policy == "flow" else dppo
-    shape = {name: getattr(args, name) for name in ("hidden_size", "horizon", "denoise_steps")}
+    names = ("hidden_size", "depth", "horizon", "denoise_steps")
+    shape = {name: getattr(args, name) for name in names}
     return trainer.Agent(obs_size, action_size, trainer.Args(**shape))
 
 
@@ -100,25 +106,50 @@ def velocity_error(actor: nn.Module, obs: Tensor, minibatch: Batch, t: Tensor) -
     return (error * minibatch["executed"]).sum() / minibatch["executed"].sum()
 
 
+LOSSES: dict[str, Any] = {"gaussian": gaussian_loss, "flow": flow_loss, "diffusion": diffusion_loss}
+
+
+@torch.no_grad()
+def held_out_loss(agent: Any, held_out: Batch, args: Args) -> float:
+    """With the same noise every time, so that a rise means overfitting and not chance."""
+    raw_obs = held_out["raw_obs"]
+    with torch.random.fork_rng([raw_obs.device] if raw_obs.is_cuda else []):
+        torch.manual_seed(0)
+        return LOSSES[args.policy](agent, agent.normalizer(raw_obs), held_out).item()
+
+
 # ---- Update ----
 
 
+@torch.no_grad()
+def move_average(average: nn.Module, agent: nn.Module, step: int, decay: float) -> None:
+    decay = min(decay, step / (step + 10))  # lower at first, to forget the random weights
+    for slow, fast in zip(average.parameters(), agent.parameters(), strict=True):
+        slow.lerp_(fast, 1 - decay)
+
+
 def update(
-    agent: Any, optimizer: torch.optim.Optimizer, demos: Demonstrations, steps: range, args: Args
+    agent: Any,
+    optimizer: torch.optim.Optimizer,
+    demos: Demonstrations,
+    steps: range,
+    args: Args,
+    average: Any = None,
 ) -> dict[str, float]:
-    loss_fn: Any = {"gaussian": gaussian_loss, "flow": flow_loss, "diffusion": diffusion_loss}
     parameters, losses = list(agent.parameters()), []
     for step in steps:
         lr = args.lr * (1 + math.cos(math.pi * step / args.total_steps)) / 2
         optimizer.param_groups[0]["lr"] = lr
         minibatch = demos.draw(args.minibatch_size)
         optimizer.zero_grad()
-        loss = loss_fn[args.policy](agent, agent.normalizer(minibatch["raw_obs"]), minibatch)
+        loss = LOSSES[args.policy](agent, agent.normalizer(minibatch["raw_obs"]), minibatch)
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
         optimizer.step()
         if hasattr(agent, "log_std"):
             agent.log_std.data.clamp_(min=math.log(args.gaussian_floor))
+        if average:
+            move_average(average, agent, step, args.ema_decay)
         losses.append(loss.detach())
     return {"charts/learning_rate": lr, "losses/clone_loss": torch.stack(losses).mean().item()}
 
@@ -144,11 +175,19 @@ def main(args: Args) -> None:
     optimizer = torch.optim.Adam(agent.parameters(), args.lr, fused=True)
     iterations = math.ceil(args.total_steps / STEPS_PER_ITERATION)
 
-    with Run(args, iterations, demos=demos, agent=agent, optimizer=optimizer) as run:
+    # --eval and --init-from take the part that is called "agent".
+    average = copy.deepcopy(agent) if args.ema_decay else None
+    saved = {"agent": average, "learner": agent} if average else {"agent": agent}
+    with Run(args, iterations, demos=demos, optimizer=optimizer, **saved) as run:
         for iteration in run:
             start = iteration * STEPS_PER_ITERATION
             steps = range(start, min(start + STEPS_PER_ITERATION, args.total_steps))
-            run.log(steps.stop, update(agent, optimizer, demos, steps, args))
+            scalars = update(agent, optimizer, demos, steps, args, average)
+            if len(demos.held_out["action"]):
+                scalars["losses/held_out_loss"] = held_out_loss(
+                    saved["agent"], demos.held_out, args
+                )
+            run.log(steps.stop, scalars)
 
 
 if __name__ == "__main__":

@@ -85,7 +85,9 @@ class Args(ControlFlags):
     target_kl: Positive | None = None
     """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
     hidden_size: Count = 64
-    """Width of the two hidden layers, in the actor and in the critic."""
+    """Width of the hidden layers, in the actor and in the critic."""
+    depth: Count = 2
+    """The actor's hidden layers. The critic has two."""
     init_std: Positive = 0.45
     """The first policy denoises towards a Gaussian this wide. Action bounds lie at -1 and 1."""
     horizon: Count = 1
@@ -125,14 +127,13 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    return nn.Sequential(
-        linear(inputs, hidden, math.sqrt(2)),
-        nn.SiLU(),
-        linear(hidden, hidden, math.sqrt(2)),
-        nn.SiLU(),
-        linear(hidden, outputs, output_gain),
-    )
+def mlp(
+    inputs: int, hidden: int, outputs: int, output_gain: float, depth: int = 2
+) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for width in [inputs] + [hidden] * (depth - 1):
+        layers += [linear(width, hidden, math.sqrt(2)), nn.SiLU()]
+    return nn.Sequential(*layers, linear(hidden, outputs, output_gain))
 
 
 class Actor(nn.Module):
@@ -141,11 +142,13 @@ class Actor(nn.Module):
     frequencies: Tensor
     variance: Tensor
 
-    def __init__(self, obs_size: int, chunk_size: int, hidden: int, init_std: float) -> None:
+    def __init__(
+        self, obs_size: int, chunk_size: int, hidden: int, init_std: float, depth: int = 2
+    ) -> None:
         super().__init__()
         self.register_buffer("frequencies", torch.tensor([1.0, 2.0, 4.0, 8.0]))
         self.register_buffer("variance", torch.tensor(init_std**2))
-        self.net = mlp(obs_size + chunk_size + 8, hidden, chunk_size, output_gain=0.01)
+        self.net = mlp(obs_size + chunk_size + 8, hidden, chunk_size, output_gain=0.01, depth=depth)
 
     def forward(self, obs: Tensor, x: Tensor, t: Tensor) -> Tensor:
         """[..., O], [..., H, A] and [...] -> [..., H, A]"""
@@ -174,7 +177,8 @@ class Agent(nn.Module):
         )
         self.register_buffer("schedule", schedule.float(), persistent=False)  # [K, 5]
         self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
-        self.actor = Actor(obs_size, args.horizon * action_size, args.hidden_size, args.init_std)
+        chunk_size = args.horizon * action_size
+        self.actor = Actor(obs_size, chunk_size, args.hidden_size, args.init_std, args.depth)
         self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
         if self.frozen_steps:  # the first steps stay with the network that we started from
             self.base = copy.deepcopy(self.actor).requires_grad_(False)

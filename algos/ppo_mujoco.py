@@ -82,7 +82,9 @@ class Args(ControlFlags):
     target_kl: Positive | None = None
     """Skip the remaining epochs once an epoch's mean KL from the old policy exceeds this."""
     hidden_size: Count = 64
-    """Width of the two hidden layers, in the actor and in the critic."""
+    """Width of the hidden layers, in the actor and in the critic."""
+    depth: Count = 2
+    """The actor's hidden layers. The critic has two."""
     init_std: Positive = 0.37
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
 
@@ -108,14 +110,13 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    return nn.Sequential(
-        linear(inputs, hidden, math.sqrt(2)),
-        nn.SiLU(),
-        linear(hidden, hidden, math.sqrt(2)),
-        nn.SiLU(),
-        linear(hidden, outputs, output_gain),
-    )
+def mlp(
+    inputs: int, hidden: int, outputs: int, output_gain: float, depth: int = 2
+) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for width in [inputs] + [hidden] * (depth - 1):
+        layers += [linear(width, hidden, math.sqrt(2)), nn.SiLU()]
+    return nn.Sequential(*layers, linear(hidden, outputs, output_gain))
 
 
 class Agent(nn.Module):
@@ -134,7 +135,7 @@ class Agent(nn.Module):
         self.discrete, self.choices = discrete, choices
         self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
         # A small last layer makes the first policy the same in every state: centred, or uniform.
-        self.actor = mlp(obs_size, args.hidden_size, action_size, output_gain=0.01)
+        self.actor = mlp(obs_size, args.hidden_size, action_size, 0.01, args.depth)
         self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
         if not discrete:
             self.log_std = nn.Parameter(torch.full((action_size,), math.log(args.init_std)))

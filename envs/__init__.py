@@ -8,6 +8,7 @@ __path__ = extend_path(__path__, __name__)
 CONTROL_TASKS = {
     "TwoGoals-v0": "envs.two_goals:TwoGoals",
     "Dots-v0": "envs.dots:Dots",
+    "PushT-v0": "envs.pusht:PushT",
     "Lift-v0": "envs.robomimic:Lift",
     "Can-v0": "envs.robomimic:Can",
     "Square-v0": "envs.robomimic:Square",

@@ -71,6 +71,7 @@ class Hosted:
         self.name, self.actions = find_env_id(name), first.action_space
         self.action_shape = self.actions.shape or ()
         self.spaces = {"env": self.name, "keys": keys, "actions": action_limits(self.actions)}
+        self.spaces["version"] = getattr(first.unwrapped, "simulator_version", "")
         self.batched = fast_path and not isinstance(batched_mujoco(first, 1, 1), str)
         self.envs = [first] + [self.make() for _ in range(0 if self.batched else most - 1)]
         self.count = 0  # in use

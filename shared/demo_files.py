@@ -1,4 +1,4 @@
-"""Demonstration files: robomimic's HDF5 and DPPO's npz. docs/clone.md gives both layouts."""
+"""Demonstration files: robomimic's HDF5 and DPPO's npz. docs/demonstrations.md has the layouts."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -18,7 +19,7 @@ RANGES = ("obs_min", "obs_max", "action_min", "action_max")
 RANGE_PADDING = 1e-6  # DPPO's, which keeps a constant column from dividing by zero
 SCALED_LIMIT = 3  # a held-out split can pass 1 a little
 ARM_KEYS = ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos")
-ROBOMIMIC_GYM_TYPE = 2
+ROBOMIMIC_ROBOSUITE_TYPE, ROBOMIMIC_GYM_TYPE = 1, 2
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Demos:
     lengths: np.ndarray  # [episodes]
     env: str | None = None
     env_kwargs: dict[str, Any] = field(default_factory=dict)
+    version: str = ""  # of the simulator, where that changes what an observation means
 
 
 def numbers(values: Any, where: str, dims: tuple[int, ...] = (1, 2)) -> np.ndarray:
@@ -57,10 +59,14 @@ def entry(group: Any, key: str, where: object) -> Any:
 
 
 def recorded_env(text: Any) -> dict[str, Any]:
-    """The Gymnasium environment that robomimic's `env_args` names, if it names one."""
+    """The Gymnasium environment or the robosuite version that robomimic's `env_args` names."""
     try:
         about = json.loads(text)
-        if about.get("type", about.get("env_type")) == ROBOMIMIC_GYM_TYPE:
+        kind = about.get("type", about.get("env_type"))
+        if kind == ROBOMIMIC_ROBOSUITE_TYPE:  # only files from before 1.5 can lack a version
+            minor = ".".join((about.get("env_version") or "1.4").split(".")[:2])
+            return {"version": f"robosuite {minor}"}
+        if kind == ROBOMIMIC_GYM_TYPE:
             return {"env": str(about["env_name"]), "env_kwargs": dict(about.get("env_kwargs", {}))}
     except (TypeError, ValueError, KeyError, AttributeError):
         pass  # it only supplies a default for --env
@@ -112,31 +118,44 @@ def read_npz(path: Path, normalization: str | None) -> Demos:
     return Demos(unscale(obs, "obs"), unscale(actions, "action"), lengths.astype(np.int64), **env)
 
 
-def read_hdf5(path: Path, obs_keys: list[str], env_keys: Sequence[str]) -> Demos:
-    obs: list[np.ndarray] = []
-    actions: list[np.ndarray] = []
+def join_episodes(obs: dict[str, Any], actions: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """Both go by each episode's place in its file. Returns them end to end, and the lengths."""
+    for where in obs:
+        rows = f"{len(obs[where])} rows, and actions {len(actions[where])}"
+        require(len(obs[where]) == len(actions[where]), f"{where}/obs has {rows}.")
+        for key, seen in (("obs", obs), ("actions", actions)):
+            first, own = next(iter(seen.values())).shape[1], seen[where].shape[1]
+            require(first == own, f"{where}/{key} is {own} wide, and earlier ones {first}.")
+    lengths = np.array([len(episode) for episode in actions.values()])
+    return np.concatenate([*obs.values()]), np.concatenate([*actions.values()]), lengths
+
+
+def read_hdf5(
+    path: Path, obs_keys: list[str], env_keys: Sequence[str], mask: str | None = None
+) -> Demos:
+    obs, actions = {}, {}
     with import_extra("h5py", "hdf5").File(path) as file:
         data = entry(file, "data", path)
         names = [name for name in data if re.fullmatch(r"demo_\d+", str(name))]
         require(names, f"{path}: data has no episodes named demo_0, demo_1 and so on.")
+        if mask:
+            names = entry(entry(file, "mask", path), mask, f"{path}: mask")[:].astype(str).tolist()
+            require(names, f"{path}: mask/{mask} names no episodes.")
         for name in sorted(names, key=lambda name: int(name.removeprefix("demo_"))):
-            where = f"{path}: data/{name}"
-            actions.append(table(entry(data[name], "actions", where), f"{where}/actions"))
-            group = entry(data[name], "obs", where)
+            where, episode = f"{path}: data/{name}", entry(data, name, f"{path}: data")
+            actions[where] = table(entry(episode, "actions", where), f"{where}/actions")
+            group = entry(episode, "obs", where)
             require(hasattr(group, "keys"), f"{where}/obs must be a group of named arrays.")
             obs_keys = obs_keys or default_keys(group, where, env_keys)
             parts = [table(entry(group, k, f"{where}/obs"), f"{where}/obs/{k}") for k in obs_keys]
             for key, part in zip(obs_keys, parts, strict=True):
-                rows = f"{len(part)} rows, and actions {len(actions[-1])}"
-                require(len(part) == len(actions[-1]), f"{where}/obs/{key} has {rows}.")
-            obs.append(np.concatenate(parts, axis=1))
-            for key, seen in (("obs", obs), ("actions", actions)):
-                first, last = seen[0].shape[1], seen[-1].shape[1]
-                require(first == last, f"{where}/{key} is {last} wide, and earlier ones {first}.")
+                rows = f"{len(part)} rows, and actions {len(actions[where])}"
+                require(len(part) == len(actions[where]), f"{where}/obs/{key} has {rows}.")
+            obs[where] = np.concatenate(parts, axis=1)
         env = recorded_env(data.attrs.get("env_args"))
+    demos = Demos(*join_episodes(obs, actions), **env)
     print(f"{path}: the observation is {', '.join(obs_keys)}")
-    lengths = np.array([len(episode) for episode in actions])
-    return Demos(np.concatenate(obs), np.concatenate(actions), lengths, **env)
+    return demos
 
 
 def default_keys(group: Any, where: str, env_keys: Sequence[str]) -> list[str]:
@@ -151,20 +170,39 @@ def default_keys(group: Any, where: str, env_keys: Sequence[str]) -> list[str]:
 
 
 def read_demos(
-    name: str, normalization: str | None, obs_keys: list[str], env_keys: Sequence[str] = ()
+    name: str,
+    normalization: str | None,
+    obs_keys: list[str],
+    env_keys: Sequence[str] = (),
+    mask: str | None = None,
 ) -> Demos:
     """The format is told from the content, whatever the file is called."""
+    from shared import demo_datasets
+
     path = Path(name)
-    require(path.is_file(), f"--demos {path} is not a file.")
+    require(path.exists(), f"--demos {path} is not a file or a folder.")
     try:
-        if zipfile.is_zipfile(path):
-            require(not obs_keys, f"--obs-keys is for HDF5 files, and {path} is an npz.")
+        minari, zipped = demo_datasets.minari_file(path), zipfile.is_zipfile(path)
+        root = demo_datasets.zarr_root(path) if zipped or path.is_dir() else None
+        is_npz, is_robomimic = zipped and root is None, not (minari or zipped or path.is_dir())
+        require(is_npz or not normalization, f"--normalization is for npz files, unlike {path}.")
+        require(is_robomimic or not mask, f"--mask is for robomimic's files, unlike {path}.")
+        if minari:
+            return demo_datasets.read_minari(minari, obs_keys, env_keys)
+        if root is not None:
+            return demo_datasets.read_zarr(path, root, obs_keys)
+        if is_npz:
+            require(not obs_keys, f"--obs-keys is for HDF5 files and zarr, and {path} is an npz.")
             return read_npz(path, normalization)
-        require(path.suffix.lower() != ".npz", f"{path} is damaged, or is not an npz file.")
-        require(not normalization, f"--normalization is for npz files, and {path} is not one.")
-        return read_hdf5(path, obs_keys, env_keys)
-    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"Cannot read {path} as npz or HDF5 ({describe(error)}).") from error
+        require(
+            path.is_file(), f"--demos {path} is not a file, a zarr or a Minari dataset in HDF5."
+        )
+        require(
+            path.suffix.lower() not in (".npz", ".zip"), f"{path} is damaged, or is no archive."
+        )
+        return read_hdf5(path, obs_keys, env_keys, mask)
+    except (OSError, ValueError, EOFError, KeyError, RuntimeError, BadZipFile, zlib.error) as error:
+        raise UserError(f"Cannot read {path} as demonstrations ({describe(error)}).") from error
 
 
 def check_destination(path: Path) -> None:

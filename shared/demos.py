@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from shared.buffers import Batch
 from shared.demo_files import read_demos
 from shared.errors import UserError, require
-from shared.flags import Movable, is_remote
+from shared.flags import Fraction, Movable, is_remote
 from shared.make_envs import RecordingFlags, with_defaults
 from shared.resuming import same_env
 from shared.spaces import ActionMap, observation_size
@@ -23,11 +23,16 @@ SLACK = 1e-3  # rounding in a file's scaling may take an action this far past it
 @dataclass
 class DemoFiles:
     demos: Movable[str | None] = None
-    """A robomimic HDF5 file or a DPPO npz file, such as --eval --save-demos writes."""
+    """A zarr, a Minari dataset, a robomimic HDF5 or a DPPO npz, such as --save-demos writes."""
     normalization: Movable[str | None] = None
     """The ranges an npz was scaled by, or none. Default: in it, or normalization.npz beside it."""
     obs_keys: list[str] = field(default_factory=list)
-    """The HDF5 observations to join, in order. Default: the environment's, or robomimic's."""
+    """The observations to join, in order. Default: the environment's, or the format's usual."""
+    _: KW_ONLY
+    mask: str | None = None
+    """Use only the episodes in this mask of a robomimic file, such as train or 20_percent."""
+    holdout: Fraction = 0.03
+    """The share of episodes, rounded down, that is not trained on but gives the held-out loss."""
 
 
 @dataclass
@@ -46,10 +51,14 @@ def is_local(env: str | None) -> bool:
     return bool(env) and not is_remote(env)
 
 
-def spaces_of(args: CloneFlags) -> tuple[Any, Any]:
+def open_env(args: CloneFlags) -> Any:
     from shared.gym_envs import make_wrapped  # cloning for a remote environment needs no Gymnasium
 
-    with make_wrapped(str(args.env), args.env_kwargs, with_defaults(args).env_wrappers) as env:
+    return make_wrapped(str(args.env), args.env_kwargs, with_defaults(args).env_wrappers)
+
+
+def spaces_of(args: CloneFlags) -> tuple[Any, Any]:
+    with open_env(args) as env:
         spaces = env.observation_space, env.action_space
     return spaces
 
@@ -64,14 +73,19 @@ class Demonstrations:
     """`raw_obs` is [L, O]. `action` is [L, H, A] in the policy's units, or [L, 1] if discrete.
 
     `executed`, [L, H], is false where a chunk reaches past the end of its episode.
+    `columns` are those to train on, and `held_out` the same for the episodes of --holdout.
     `env` and `env_kwargs` are the flags', completed by what the file says of its environment.
     """
 
     def __init__(self, args: CloneFlags, device: torch.device) -> None:
         require(args.demos, "Name a file of demonstrations with --demos.")
+        mask, holdout = getattr(args, "mask", None), getattr(args, "holdout", 0)
+        require(holdout < 1, "--holdout 1 would leave nothing to train on.")
         demos = read_demos(
-            str(args.demos), args.normalization, args.obs_keys, observation_keys(args)
+            str(args.demos), args.normalization, args.obs_keys, observation_keys(args), mask
         )
+        content = b"".join(x.tobytes() for x in (demos.obs, demos.actions, demos.lengths))
+        self.digest, self.version = hashlib.sha256(content).hexdigest(), demos.version
         args = copy.copy(args)
         if demos.env and not args.env:
             try:
@@ -85,6 +99,10 @@ class Demonstrations:
         if same_env(args.env, demos.env):
             args.env_kwargs = demos.env_kwargs | args.env_kwargs
         self.env, self.env_kwargs = args.env, args.env_kwargs
+        if is_local(args.env):
+            with open_env(args) as env:  # a task may observe and act otherwise than its data does
+                if convert := getattr(env.unwrapped, "convert_demos", None):
+                    demos.obs, demos.actions = convert(demos.obs, demos.actions, demos.lengths)
         self.obs_size, self.action_size = demos.obs.shape[1], demos.actions.shape[1]
         self.discrete = False
         actions = self.fit(demos.actions, args) if is_local(args.env) else demos.actions
@@ -103,8 +121,11 @@ class Demonstrations:
         }
         if not self.discrete:
             self.columns["action"] = self.columns["action"].float()
-        content = b"".join(x.tobytes() for x in (demos.obs, demos.actions, demos.lengths))
-        self.digest = hashlib.sha256(content).hexdigest()
+        # Whole episodes, since a step's neighbours would give its action away.
+        rank = np.random.default_rng(0).permutation(len(demos.lengths))
+        is_held = torch.tensor(np.repeat(rank < int(holdout * len(rank)), demos.lengths))
+        self.held_out = {name: x[is_held] for name, x in self.columns.items()}
+        self.columns = {name: x[~is_held] for name, x in self.columns.items()}
         print(
             f"{args.demos}: {len(demos.lengths):,} episodes, {len(actions):,} steps, "
             f"{self.obs_size} observation and {demos.actions.shape[1]} action values",
@@ -151,7 +172,7 @@ class Demonstrations:
         return {name: values[index] for name, values in self.columns.items()}
 
     def state_dict(self) -> dict[str, str]:
-        return {"digest": self.digest}
+        return {"digest": self.digest, "version": self.version}
 
     def load_state_dict(self, state: dict[str, str]) -> None:
         require(state["digest"] == self.digest, "--demos holds other data than the run began with.")

@@ -15,7 +15,7 @@ from shared.pretrained import FinetuneFlags
 from shared.resuming import check_types, load_checkpoint, open_config, same_env
 from shared.vector_env import VectorEnv
 
-SHAPE = ("hidden_size", "horizon")  # the weights fit nothing else
+SHAPE = {"hidden_size": 1, "horizon": 1, "depth": 2}  # as taken where a script has no such flag
 SAMPLER = ("policy", "replan", "denoise_steps", "init_std", "min_std", "noise_level")
 TRAINERS = {"gaussian": "ppo_mujoco.py", "flow": "fpo.py or dppo.py", "diffusion": "dppo.py"}
 
@@ -29,8 +29,7 @@ def source_config(args: FinetuneFlags) -> dict[str, Any]:
     config = open_config(str(args.init_from), "--init-from")
     require("hidden_size" in config, f"{args.init_from} holds no control policy to start from.")
     check_types({name: config[name] for name in SHAPE if name in config}, args, args.init_from)
-    config["policy"] = policy_kind(config)
-    return config
+    return SHAPE | config | {"policy": policy_kind(config)}
 
 
 def inherited_defaults(args: FinetuneFlags) -> dict[str, Any]:
@@ -83,8 +82,9 @@ def copy_policy(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> None:
     check_action_units(config, envs)
     state = load_checkpoint(Path(source), config["run_id"])["state"]
     require("agent" in state, f"{source} has no trained weights yet. Resume it first.")
+    envs.check_version(state)
     saved = state["agent"]
-    fixed = list(SHAPE)
+    fixed = list(SHAPE)  # the weights fit nothing else
     if any(name.startswith("base.") for name in saved):  # two networks, sharing the steps out
         fixed += ["denoise_steps", "trained_denoise_steps"]
     elif ours == "diffusion":  # it knows only the noise levels of its own schedule
@@ -92,7 +92,7 @@ def copy_policy(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> None:
     for name in fixed:
         value = config.get(name, 1)
         require(
-            getattr(args, name, 1 if name in SHAPE else None) == value,
+            getattr(args, name, SHAPE.get(name)) == value,
             f"The policy in {source} needs {flag(name)} {value}, in a script that has that flag.",
         )
 

@@ -16,6 +16,7 @@ from shared.checkpoints import CHECKPOINT, FORMAT_VERSION, NUMPY, Stateful
 from shared.config import RunFlags, as_json, is_provenance
 from shared.errors import UserError, describe, require
 from shared.flags import flag, flag_types, is_remote, marked
+from shared.released.flags import IMPLIED
 
 A = TypeVar("A", bound=RunFlags)
 
@@ -71,7 +72,7 @@ def read_config(args: RunFlags) -> dict[str, Any]:
         f"It was started with: {config.get('command')}",
     )
     check_types(config, args, args.run_dir)
-    return config
+    return {name: x for name, x in IMPLIED.items() if name in vars(args)} | config
 
 
 def with_saved_settings(given: A, argv: list[str] | None) -> A:

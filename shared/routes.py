@@ -51,6 +51,9 @@ def local_envs(args: RecordingFlags, seed: int, structured: bool = False) -> Vec
         from shared.structured import StructuredMap as observe
     simulator: Any
     env: Any = None if gym_envs.steps_many_worlds(args.env) else maker(args)()
+    task = getattr(env, "unwrapped", None)
+    own_keys, version = getattr(task, "info_keys", ()), getattr(task, "simulator_version", "")
+    args.info_keys = list(dict.fromkeys([*args.info_keys, *own_keys]))
     if env is None or hasattr(env.unwrapped, "single_action_space"):
         from shared.batched_route import open_batched
         from shared.tensor_env import TensorEnv as kind
@@ -73,7 +76,8 @@ def local_envs(args: RecordingFlags, seed: int, structured: bool = False) -> Vec
     name = args.env if args.env.startswith("envpool:") else gym_envs.find_env_id(args.env)
     envs = kind(simulator, name, observation_map.size, ActionMap.of(env.action_space), count, seed)
     envs.observation_space, envs.action_space = env.observation_space, env.action_space
-    envs.info_keys, envs.scoring = args.info_keys, args.eval
+    envs.info_keys, envs.scoring, envs.version = args.info_keys, args.eval, version
+    envs.seen_keys |= {f"info/{key}" for key in own_keys}  # these need no warning while absent
     envs.rollout_length = getattr(args, "num_steps", 1)
     if not args.eval:
         print(f"{name} x {count}: {route}", flush=True)

@@ -23,7 +23,11 @@ from shared.run import load_trained, run_training
 from shared.vector_env import VectorEnv
 
 BEST = "best.pt"
-HEADLINE = ("episodic_return", "success_rate")
+
+
+def headline(result: dict[str, float], prefix: str) -> dict[str, float]:
+    kept = ("episodic_return", "success_rate", "info")
+    return {prefix + name: x for name, x in result.items() if name.partition("/")[0] in kept}
 
 
 def evaluate(args: RecordingFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
@@ -49,8 +53,7 @@ def sampled_score(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, 
     args = copy.copy(args)
     args.greedy, args.video, args.save_demos = False, False, None
     envs.restart()
-    result = score(args, envs, agent)
-    return {f"sampled_{name}": result[name] for name in HEADLINE if name in result}
+    return headline(score(args, envs, agent), "sampled_")
 
 
 def score_in_training(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
@@ -89,16 +92,16 @@ def keep_best(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, floa
     if mine["score"] >= best.get("score", -math.inf):
         state = {"agent": storable(agent.state_dict(), clone=False)}
         write_checkpoint(run.folder, mine | {"state": state}, BEST)
-    return {f"eval/{name}": result[name] for name in HEADLINE if name in result}
+    return headline(result, "eval/")
 
 
 def load_agent(args: ControlFlags, envs: VectorEnv, agent: Any) -> int:
     """Returns the checkpoint's step."""
-
     config = read_config(args)
     check_unchanged(args, config, marked(args, "adjustable") | {"seed", "env_kwargs", "replan"})
     check_action_units(config, envs)
     checkpoint = load_trained(args, agent=agent)
+    envs.check_version(checkpoint["state"])
     if "envs" in checkpoint["state"]:
         envs.check_name(checkpoint["state"]["envs"]["name"])
     if args.best:

@@ -92,7 +92,8 @@ class TensorEnv(VectorEnv):
 
     def end_decision(self) -> None:
         self.decisions += 1
-        if self.scoring or self.decisions >= self.rollout_length:
+        has_fillers = getattr(self.simulator, "valid", None) is not None  # so no set length
+        if self.scoring or has_fillers or self.decisions >= self.rollout_length:
             self.read()
 
     def read(self) -> None:

@@ -49,6 +49,7 @@ class VectorEnv:
     observation_space: Any = None  # of one environment; a remote client sends none
     action_space: Any = None
     info_keys: Sequence[str] = ()
+    version = ""  # of the simulator, where that changes what an observation means
     scoring, rollout_length = False, 1  # TensorEnv needs to know
     held_out: "VectorEnv | None" = None  # a separate copy, once --eval-every has asked for one
 
@@ -190,7 +191,7 @@ class VectorEnv:
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"name": self.name, "steps": self.steps}
-        state["last_returns"] = list(self.last_returns)
+        state |= {"last_returns": list(self.last_returns), "version": self.version}
         if hasattr(self.simulator, "snapshot") and isinstance(self.obs, np.ndarray):
             state["simulator"] = self.simulator.snapshot()
             state["episodes"] = [x.tolist() for x in (self.obs, self.returns, self.lengths)]
@@ -202,8 +203,18 @@ class VectorEnv:
             f"The run trained on {trained_on}, not {self.name}. Pass --env {trained_on}.",
         )
 
+    def check_version(self, parts: dict[str, Any]) -> None:
+        """Against that of a checkpoint's environments or demonstrations."""
+        theirs = parts.get("envs", parts.get("demos", {})).get("version")
+        require(
+            theirs == self.version or not (theirs and self.version),
+            f"The policy learned from {theirs}, and {self.name} runs on {self.version}, whose "
+            f"observations mean something else. Run the environment on {theirs}.",
+        )
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.check_name(state["name"])
+        self.check_version({"envs": state})
         self.steps = state["steps"]
         self.last_returns = deque(state["last_returns"], maxlen=100)
         restore = getattr(self.simulator, "restore", None)

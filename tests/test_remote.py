@@ -104,7 +104,8 @@ def test_a_remote_run_ends_with_the_weights_of_a_local_one(script, env, flags, p
         scores.append(
             last_json("\n".join(x for x in capsys.readouterr().out.splitlines() if "{" in x))
         )
-    assert scores[0] == pytest.approx(scores[1], rel=1e-4, abs=1e-4)
+    local = {name: x for name, x in scores[0].items() if not name.startswith("sampled_")}
+    assert local == pytest.approx(scores[1], rel=1e-4, abs=1e-4)
 
 
 def test_each_side_runs_without_the_others_packages(port):

@@ -1,5 +1,9 @@
-"""What a flag's declaration now says. A script copied from version 1 declares none of it."""
+"""Flags, as they stand for a script or a run folder of version 1."""
 
+# What such a run did where its config.json has no such flag.
+IMPLIED = {"depth": 2, "ema_decay": 0.0, "holdout": 0.0}
+
+# What a flag's declaration now says. Such a script declares none of it.
 PER_CALL = {"run_dir", "resume", "eval", "video", "save_demos"}
 PATHS = {"model", "data", "eval_data", "demos", "normalization", "tokenizer"}
 TELLING = {"lr", "critic_lr", "total_steps", "iterations", "model", "data", "demos"}

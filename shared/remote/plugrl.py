@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shared.errors import printable
 from shared.remote.wire import BadMessage, array, expect, field
 
 STOP, RESYNC = (1001, "plugrl-server-stop"), (1001, "plugrl-server-resync")
@@ -46,6 +47,7 @@ class Layout:
     shapes: dict[str, tuple[int, ...]]  # by "states/<name>" or "images/<name>"
     actions: dict[str, Any]  # ActionMap's arguments
     masked: bool = False  # whether observations come with an `action_mask`
+    version: str = ""  # of the simulator, if the client says
 
     @property
     def obs_size(self) -> int:
@@ -75,6 +77,8 @@ class Layout:
     def difference(self, other: "Layout") -> str:
         if self.env != other.env and "remote" not in (self.env, other.env):
             return f"it runs {other.env}, and the others {self.env}"
+        if self.version != other.version and self.version and other.version:
+            return f"it runs on {other.version}, and the others on {self.version}"
         if [self.shapes[k] for k in self.keys] != [other.shapes[k] for k in other.keys]:
             return f"its observations differ from the others' ({self.obs_size} values)"
         ours, theirs = self.actions, other.actions
@@ -108,15 +112,18 @@ def read_layout(infer: dict[str, Any], state_keys: list[str], actions: dict[str,
             values = array(data[group], name, kinds, rows, *[None] * axes)
             shapes[f"{group}/{name}"] = values.shape[1:]
     env, keys = "remote", sorted(key for key in shapes if key.startswith("states/"))
+    version = ""
     if "spaces" in infer:
         spaces = field(infer, "spaces", dict)
+        version = printable(field(spaces, "version", str)[:100]) if "version" in spaces else ""
         env, keys = field(spaces, "env", str)[:100], field(spaces, "keys", list)
         actions = read_actions(field(spaces, "actions", dict))
         expect(env.isprintable() and all(type(key) is str for key in keys), "'spaces' is garbled")
     keys = [f"states/{name}" for name in state_keys] or keys
     missing = [key for key in keys if key not in shapes]
     expect(not missing, f"the observation has no {missing!r:.100}, only {list(shapes)!r:.200}")
-    layout = Layout(env, keys, shapes, actions, "choices" in actions and "action_mask" in data)
+    masked = "choices" in actions and "action_mask" in data
+    layout = Layout(env, keys, shapes, actions, masked, version)
     expect(layout.obs_size and len(set(keys)) == len(keys), "the observation has no states")
     return layout
 

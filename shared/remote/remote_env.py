@@ -104,7 +104,7 @@ class RemoteEnv(VectorEnv, RunPart):
             lobby.close()
             raise
         assert lobby.layout
-        self.lobby, self.layout = lobby, lobby.layout
+        self.lobby, self.layout, self.version = lobby, lobby.layout, lobby.layout.version
         action_map = ActionMap(**self.layout.actions)
         super().__init__(lobby, self.layout.env, self.layout.obs_size, action_map, count, seed)
         print(f"{self.name} x {count}: in {len(self.clients)} remote client(s)", flush=True)
@@ -252,5 +252,6 @@ class RemoteEnv(VectorEnv, RunPart):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.check_name(state["name"])
+        self.check_version({"envs": state})
         self.steps = state["steps"]
         self.last_returns.extend(state["last_returns"])
