@@ -13,7 +13,7 @@ Where we depart from the paper:
 
     python algos/grpo_llm.py
     Dr. GRPO:  --no-scale-by-std --reduction constant
-    DAPO:      --clip-high 0.28 --resample-rounds 10 --num-minibatches 4
+    DAPO:      --clip-high 0.28 --resample-rounds 10 --num-minibatches 4 --mask-cut-replies
 
 Shapes: G episodes in a group, N in a batch, T sampled tokens in the longest, over all turns.
 """
@@ -31,7 +31,7 @@ from shared.hardware import init_torch
 from shared.language.envs import LanguageFlags, TextEnvs
 from shared.language.episodes import Batch, Episode, group_sizes, minibatches, stack_episodes
 from shared.language.policy import Policy
-from shared.language.reports import eval_scalars, print_score
+from shared.language.reports import eval_scalars
 from shared.language.sampler import BaseSampler
 from shared.ranks import sum_over_ranks
 from shared.run import Run, load_trained
@@ -58,12 +58,16 @@ class Args(LanguageFlags):
 
     lr: Adjustable[Positive] = 1e-5
     """Adam's learning rate. Models of a billion parameters and more want about 1e-6."""
+    warmup: Whole = 0
+    """Iterations over which that rate rises in a straight line to --lr."""
     scale_by_std: bool = True
     """Divide advantages by their group's standard deviation."""
     reduction: Literal["token", "episode", "constant"] = "token"
     """What the summed loss is divided by. See token_weights."""
     resample_rounds: Whole = 0
     """Times to draw new problems in place of those whose episodes all earned the same."""
+    mask_cut_replies: bool = False
+    """Leave the replies that a limit cut short out of the loss. Their groups' means keep them."""
     clip: Positive = 0.2
     """How far an importance ratio may move from 1 and still be rewarded."""
     clip_high: Positive | None = None
@@ -98,9 +102,9 @@ def group_advantages(reward: Tensor, scale_by_std: bool) -> Tensor:
 def token_weights(mask: Tensor, args: Args) -> Tensor:
     """Each token's share in the loss of one optimiser step. [N, T] -> [N, T]."""
     if args.reduction == "token":  # all tokens count alike
-        return mask / mask.sum()
+        return mask / mask.sum().clamp(min=1)
     if args.reduction == "episode":  # all episodes count alike, as in the paper
-        return mask / mask.sum(dim=1, keepdim=True) / len(mask)
+        return mask / mask.sum(dim=1, keepdim=True).clamp(min=1) / len(mask)
     assert args.max_new_tokens and args.max_turns  # main has filled in the task's own limits
     return mask / (len(mask) * args.max_new_tokens * args.max_turns)  # a constant divisor
 
@@ -151,9 +155,10 @@ def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor
         gap = batch["old_log_prob"] - batch["reference_log_prob"]
         of_sampler["losses/reference_kl"] = kl_estimate(gap, "k3")
     trained = batch["mask"] & has_gradient(batch, args)[:, None]  # skipped ones have no ratios
+    sampled = batch["mask"] | batch.get("cut", False)
     return {
         **{name: x[trained].sum() / trained.sum().clamp(min=1) for name, x in of_update.items()},
-        **{name: x[batch["mask"]].mean() for name, x in of_sampler.items()},
+        **{name: x[sampled].mean() for name, x in of_sampler.items()},
     }
 
 
@@ -190,10 +195,9 @@ def sample_groups(policy: Policy, envs: TextEnvs, prompts: int, args: Args) -> l
 
 
 def held_out(policy: Policy, envs: TextEnvs, args: Args) -> list[Episode]:
-    """One greedy episode on each held-out problem."""
-    envs.start_held_out()
-    greedy = policy.sampler(seed=None)
-    return [episode for group in play(envs, greedy, args) for episode in group]
+    """One greedy episode on each held-out problem, or --eval-samples sampled ones."""
+    sampler = policy.sampler(seed=envs.start_held_out())
+    return [episode for group in play(envs, sampler, args) for episode in group]
 
 
 def is_flat(group: list[Episode]) -> bool:
@@ -221,6 +225,8 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
         batch["reference_log_prob"] = policy.reference_log_probs(episodes)
     groups = batch["reward"].split(group_sizes(episodes))  # a reward is the sum over its turns
     advantage = torch.cat([group_advantages(reward, args.scale_by_std) for reward in groups])
+    if args.mask_cut_replies:
+        batch["mask"] = batch["mask"] & ~batch["cut"]
     batch["advantage"] = advantage[:, None] * batch["mask"]
     return batch
 
@@ -280,8 +286,8 @@ def main(args: Args) -> None:
         args = envs.fill_in(args)  # the task's own limits, where no flag gave any
         policy = Policy(args, envs.chat, device, reference=args.kl_coef > 0 and not args.eval)
         if args.eval:
-            step = load_trained(args, policy=policy)["step"]
-            print_score(held_out(policy, envs, args), step)
+            step = load_trained(args, policy=policy)["step"] if args.run_dir else 0
+            envs.print_score(held_out(policy, envs, args), step)
             return
 
         optimizer = torch.optim.Adam(policy.parameters(), args.lr, fused=True)
@@ -290,6 +296,10 @@ def main(args: Args) -> None:
             for iteration in run:
                 if eval_every and iteration == 0:
                     run.log(1, eval_scalars(held_out(policy, envs, args), "eval/initial_"))
+                if args.warmup:
+                    optimizer.param_groups[0]["lr"] = args.lr * min(
+                        (iteration + 1) / args.warmup, 1
+                    )
 
                 episodes, flat_share = rollout(policy, envs, args)
                 batch = add_advantages(policy, episodes, args)

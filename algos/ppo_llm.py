@@ -31,7 +31,7 @@ from shared.hardware import init_torch
 from shared.language.envs import LanguageFlags, TextEnvs
 from shared.language.episodes import Batch, Episode, minibatches, stack_episodes
 from shared.language.policy import Policy
-from shared.language.reports import eval_scalars, print_score
+from shared.language.reports import eval_scalars
 from shared.language.sampler import BaseSampler
 from shared.ranks import sum_over_ranks
 from shared.run import Run, load_trained
@@ -58,6 +58,8 @@ class Args(LanguageFlags):
 
     lr: Adjustable[Positive] = 1e-5
     """Adam's learning rate. Models of a billion parameters and more want about 1e-6."""
+    warmup: Whole = 0
+    """Iterations over which that rate rises in a straight line to --lr."""
     critic_lr: Adjustable[Positive] = 1e-3
     """The same for the value head, which starts from nothing."""
     gamma: Fraction = 1.0
@@ -192,10 +194,9 @@ def sample_groups(policy: Policy, envs: TextEnvs, prompts: int, args: Args) -> l
 
 
 def held_out(policy: Policy, envs: TextEnvs, args: Args) -> list[Episode]:
-    """One greedy episode on each held-out problem."""
-    envs.start_held_out()
-    greedy = policy.sampler(seed=None)
-    return [episode for group in play(envs, greedy, args) for episode in group]
+    """One greedy episode on each held-out problem, or --eval-samples sampled ones."""
+    sampler = policy.sampler(seed=envs.start_held_out())
+    return [episode for group in play(envs, sampler, args) for episode in group]
 
 
 def rollout(policy: Policy, envs: TextEnvs, args: Args) -> list[Episode]:
@@ -280,8 +281,8 @@ def main(args: Args) -> None:
         reference = args.kl_coef > 0 and not args.eval
         policy = Policy(args, envs.chat, device, reference, heads={"value": value_head})
         if args.eval:
-            step = load_trained(args, policy=policy)["step"]
-            print_score(held_out(policy, envs, args), step)
+            step = load_trained(args, policy=policy)["step"] if args.run_dir else 0
+            envs.print_score(held_out(policy, envs, args), step)
             return
 
         optimizer = make_optimizer(policy, args)
@@ -290,6 +291,10 @@ def main(args: Args) -> None:
             for iteration in run:
                 if eval_every and iteration == 0:
                     run.log(1, eval_scalars(held_out(policy, envs, args), "eval/initial_"))
+                if args.warmup:
+                    optimizer.param_groups[0]["lr"] = args.lr * min(
+                        (iteration + 1) / args.warmup, 1
+                    )
 
                 episodes = rollout(policy, envs, args)
                 batch = add_advantages(policy, episodes, args)

@@ -30,7 +30,7 @@ from shared.hardware import init_torch
 from shared.language.envs import LanguageFlags, TextEnvs
 from shared.language.episodes import Batch, Episode, group_sizes, minibatches, stack_episodes
 from shared.language.policy import Policy
-from shared.language.reports import eval_scalars, print_score
+from shared.language.reports import eval_scalars
 from shared.language.sampler import BaseSampler
 from shared.ranks import sum_over_ranks
 from shared.run import Run, load_trained
@@ -57,6 +57,8 @@ class Args(LanguageFlags):
 
     lr: Adjustable[Positive] = 1e-5
     """Adam's learning rate. Models of a billion parameters and more want about 1e-6."""
+    warmup: Whole = 0
+    """Iterations over which that rate rises in a straight line to --lr."""
     group_baseline: bool = False
     """Subtract from each reward the mean of its group. Needs --group-size 2 or more."""
     clip: Positive = 0.2
@@ -189,10 +191,9 @@ def sample_groups(policy: Policy, envs: TextEnvs, prompts: int, args: Args) -> l
 
 
 def held_out(policy: Policy, envs: TextEnvs, args: Args) -> list[Episode]:
-    """One greedy episode on each held-out problem."""
-    envs.start_held_out()
-    greedy = policy.sampler(seed=None)
-    return [episode for group in play(envs, greedy, args) for episode in group]
+    """One greedy episode on each held-out problem, or --eval-samples sampled ones."""
+    sampler = policy.sampler(seed=envs.start_held_out())
+    return [episode for group in play(envs, sampler, args) for episode in group]
 
 
 def rollout(policy: Policy, envs: TextEnvs, args: Args) -> list[Episode]:
@@ -277,8 +278,8 @@ def main(args: Args) -> None:
         args = envs.fill_in(args)  # the task's own limits, where no flag gave any
         policy = Policy(args, envs.chat, device, reference=args.kl_coef > 0 and not args.eval)
         if args.eval:
-            step = load_trained(args, policy=policy)["step"]
-            print_score(held_out(policy, envs, args), step)
+            step = load_trained(args, policy=policy)["step"] if args.run_dir else 0
+            envs.print_score(held_out(policy, envs, args), step)
             return
 
         optimizer = torch.optim.Adam(policy.parameters(), args.lr, fused=True)
@@ -287,6 +288,10 @@ def main(args: Args) -> None:
             for iteration in run:
                 if eval_every and iteration == 0:
                     run.log(1, eval_scalars(held_out(policy, envs, args), "eval/initial_"))
+                if args.warmup:
+                    optimizer.param_groups[0]["lr"] = args.lr * min(
+                        (iteration + 1) / args.warmup, 1
+                    )
 
                 episodes = rollout(policy, envs, args)
                 batch, flat = add_advantages(policy, episodes, args)

@@ -30,4 +30,6 @@ LANGUAGE_TASKS = {
     "scienceworld": "envs.agents.scienceworld:ScienceWorld",
     "alfworld": "envs.agents.alfworld:AlfWorld",
     "miniwob": "envs.agents.miniwob:MiniWob",
+    "reasoning_gym": "envs.reasoning:ReasoningGym",
+    "openenv": "envs.open_env:OpenEnv",
 }

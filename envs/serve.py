@@ -123,6 +123,8 @@ class Server:
         call = wire.field(message, "call", str)
         expect(call in ARGUMENTS, f"there is no call {call!r:.20}")
         given = {name: wire.field(message, name, kind) for name, kind in ARGUMENTS[call].items()}
+        if call == "step" and "about" in message:
+            given["about"] = wire.field(message, "about", str)
         if call == "open":
             key = given["env"].lower(), given["split"]
             expect(key in self.tasks, f"{key!r:.80} is not served here")

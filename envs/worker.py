@@ -12,7 +12,7 @@ from shared.errors import UserError
 from shared.remote.wire import pack, unpack
 from shared.text_envs.contract import CheckedEnv, Task, explain
 from shared.text_envs.tasks import create, find_class
-from shared.text_envs.workers import write_outcome
+from shared.text_envs.workers import read_reply, write_outcome
 
 
 def answer(instance: CheckedEnv, request: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def answer(instance: CheckedEnv, request: dict[str, Any]) -> dict[str, Any]:
         case "reset":
             return write_outcome(instance.reset(request["seed"]))
         case "step":
-            return write_outcome(instance.step(request["reply"]))
+            return write_outcome(instance.step(read_reply(request)))
     return {}
 
 

@@ -14,7 +14,8 @@ from envs.pick_tool import PickTool
 from shared.errors import UserError
 from shared.language import loading
 from shared.text_envs.rewards import matches_answer
-from shared.text_envs.table_env import PROMPT_COLUMNS, DataTask, messages_of
+from shared.text_envs.rows import PROMPT_COLUMNS, messages_of
+from shared.text_envs.table_env import TableEnv
 from shared.text_envs.tables import Row, read_rows
 
 EXPECTED = [("Café, or tea?", "007"), ('Say "hi"\nnow', "hi")]
@@ -133,7 +134,7 @@ def test_default_reward(reply, answer, reward):
 
 
 def test_every_row_comes_once_an_epoch_in_a_new_order():
-    task = DataTask("a.csv", [Row({"question": i}) for i in range(9)], matches_answer, 1234)
+    task = TableEnv("a.csv", [Row({"question": i}) for i in range(9)], matches_answer, 1234)
     seen = [task.reset(seed=1234 + i)[0][0]["content"][0]["text"] for i in range(18)]
     assert sorted(seen[:9]) == sorted(seen[9:]) == list("012345678") and seen[:9] != seen[9:]
 
@@ -158,7 +159,6 @@ def test_a_users_reward_and_eval_data(tiny):
     [
         ("nan_reward", r"a.csv, line \d: .* reward nan"),
         ("text_reward", "reward '1'"),
-        ("no_reward", "reward None"),
         ("broken_reward", r"line \d: the reward function raised KeyError"),
         ("absent", "has no function"),
     ],

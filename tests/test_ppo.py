@@ -131,7 +131,7 @@ def test_training_on_a_clipped_action_is_reported():
     args = ppo.Args(env="Pendulum", num_envs=3, num_steps=8, minibatch_size=6, init_std=5.0)
     with make_envs(args) as envs:
         agent, step = ppo.Agent(3, 1, False, args), envs.step
-        envs.step = lambda action: step(action.clip(-1, 1, out=action))
+        envs.step = lambda action: step(action.clamp_(-1, 1))
         batch = ppo.rollout(agent, envs, args, CPU)
     assert learn(args, agent, batch)[0]["checks/ratio_error"] > 0.1
 

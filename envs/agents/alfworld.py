@@ -8,11 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from envs.agents.data import once, pick, take_split
-from envs.agents.tools import Reset, Step, Tools, cut, finish, observe, prompt
+from envs.agents.tools import Reset, Step, Tools, cut, finish, prompt
 from shared.errors import UserError, describe, import_extra, require
 
 THINGS = ["Mug", "Book", "Apple", "Pen", "Bowl", "Candle", "Watch", "Vase"]
 PLACES = ["Desk", "Shelf", "Sofa", "Dresser", "Drawer", "Cabinet"]  # the last two have to be opened
+COMMANDS = (
+    "go to PLACE, open PLACE, close PLACE, take OBJ from PLACE, {} PLACE, heat OBJ with PLACE, "
+    "cool OBJ with PLACE, clean OBJ with PLACE, slice OBJ with OBJ, use OBJ, examine OBJ, "
+    "inventory, look"
+)
 PROBLEM = """(define (problem generated) (:domain alfred)
 (:objects agent1 - agent start - location {objects})
 (:init (atLocation agent1 start) {facts})
@@ -57,7 +62,7 @@ def read_game(path: Path) -> dict[str, Any]:
 
 @once
 def load(data: str | None, split: str, holdout: float) -> list[Any]:
-    """A folder with ALFWorld's own `train` and `valid_unseen` in it is split as they are."""
+    """ALFWorld's own `valid_unseen` is held out. Training takes `train`, or else the rest."""
     if not data:
         rooms = [(x, *pair) for x in THINGS for pair in itertools.permutations(PLACES, 2)]
         return take_split(rooms, lambda room: room[0] + room[2], split, holdout)
@@ -66,8 +71,10 @@ def load(data: str | None, split: str, holdout: float) -> list[Any]:
         [game for game in games if name in game.relative_to(data).parts]
         for name in ("train", "valid_unseen")
     )
-    if train and unseen:
-        games, holdout = train if split == "train" else unseen, 0
+    if unseen and (seen := train or sorted(set(games) - set(unseen))):
+        games, holdout = seen if split == "train" else unseen, 0
+    elif split == "train" and any("valid_unseen" in game.absolute().parts for game in games):
+        print(f"warning: {data} has only valid_unseen, ALFWorld's test games. They are trained on.")
     games = [game for game in games if read_game(game)]
     require(games, f"{data} has no solvable .tw-pddl game. alfworld-download fetches them.")
 
@@ -79,22 +86,35 @@ def load(data: str | None, split: str, holdout: float) -> list[Any]:
 
 class AlfWorld:
     heavy = True  # the planner keeps global state
-    max_new_tokens, max_turns = 256, 10
+    max_new_tokens, max_turns = 256, 30
 
-    def __init__(self, data: str | None = None, split: str = "train", holdout: float = 0.1) -> None:
+    def __init__(
+        self,
+        data: str | None = None,
+        split: str = "train",
+        holdout: float = 0.1,
+        native: bool = False,
+    ) -> None:
         self.games = load(data, split, holdout)
         named = import_extra("alfworld.agents.environment.alfred_tw_env", "alfworld")
         engine = import_extra("textworld.envs.pddl", "alfworld")
         self.game = named.AlfredDemangler(engine.PddlEnv())  # "mug 1", not its coordinates
-        self.tools = Tools(self.act, self.admissible_commands, self.objective)
+        self.tools = Tools(self.act, self.admissible_commands, self.objective, native=native)
 
     def reset(self, *, seed: int) -> Reset:
         game = pick(self.games, seed)
-        self.game.load(read_game(game) if isinstance(game, Path) else generated_game(*game))
+        parts = read_game(game) if isinstance(game, Path) else generated_game(*game)
+        self.game.load(parts)
+        self.says_move = "move {o} to" in parts["grammar"]
         self.state = self.game.reset()
         intro = self.state.feedback.split("=-\n\n")[-1]
         self.task = intro.rpartition("\n")[2]
-        return prompt(f"Do the household task.\n{self.tools.instructions}", cut(intro))
+        system = f"Do the household task. Commands: {self.commands()}.\n{self.tools.instructions}"
+        return prompt(system, cut(intro), str(game) if isinstance(game, Path) else "")
+
+    def commands(self) -> str:
+        """Older games say "put X in/on Y", and newer ones "move X to Y"."""
+        return COMMANDS.format("move OBJ to" if self.says_move else "put OBJ in/on")
 
     def act(self, command: str) -> str:
         """Carry out a command, such as "go to desk 1"."""
@@ -111,7 +131,7 @@ class AlfWorld:
 
     def step(self, reply: str) -> Step:
         text = self.tools.react(reply)
-        return finish(1.0, success=True) if self.state["won"] else observe(text)
+        return finish(1.0, success=True) if self.state["won"] else self.tools.observe(text)
 
     def close(self) -> None:
         self.game.close()

@@ -3,12 +3,14 @@
 import itertools
 import random
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from envs.agents.corpus import Bm25
-from envs.agents.data import as_list, cell, nested, once, take_split
+from envs.agents.data import as_list, cell, located, nested, once, take_split
 from envs.agents.search import invented_names
+from envs.agents.stored import Stored, is_large, stream_rows
 from shared.errors import UserError, describe, require
 from shared.text_envs.tables import Row, read_rows
 
@@ -89,29 +91,63 @@ def by_asin(file: str) -> dict[str, Any]:
     return dict(rows[0])
 
 
-@once
-def load_products(file: str | None, attributes: str | None) -> tuple[list[Product], Bm25]:
-    listed = by_asin(attributes) if attributes else {}
-    products: dict[str, Product] = {}
-    for row in read_rows(file, ("asin",)) if file else generated_rows():
+def read_products(file: str | None, attributes: str | None) -> Iterator[Product]:
+    listed, seen = by_asin(attributes) if attributes else {}, set()
+    for row in stream_rows(file, ("asin",)) if file else generated_rows():
         require(
             "name" in row or "title" in row,
             f"{row.where}: a product needs a name. If these are goals, add products=FILE.",
         )
-        try:
-            if row.get("name") or row.get("title"):  # the full shop has some empty records
-                product = product_of(row, listed)
-                products.setdefault(product.asin, product)
+        try:  # the full shop has some empty records
+            product = product_of(row, listed) if row.get("name") or row.get("title") else None
         except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"{row.where}: not a WebShop product ({describe(error)}).") from error
-    texts = [
-        " ".join([p.title, p.description, *p.features, *itertools.chain(*p.options.values())])
-        for p in products.values()
-    ]
-    return list(products.values()), Bm25(texts)
+        if product and product.asin not in seen:
+            seen.add(product.asin)
+            yield product
 
 
-def goal_of(row: Row, products: dict[str, Product]) -> Goal:
+def searchable(product: Product) -> str:
+    options = itertools.chain(*product.options.values())
+    return " ".join([product.title, product.description, *product.features, *options])
+
+
+@once
+def load_products(file: str | None, attributes: str | None) -> tuple[Sequence[Product], Bm25]:
+    """A large shop is read once, and from then on comes from the disk as it is needed."""
+    if not is_large(file):
+        products = list(read_products(file, attributes))
+        return products, Bm25([searchable(product) for product in products])
+    files = [x for x in (file, attributes) if x]
+    stored = Stored(
+        files, lambda: map(vars, read_products(file, attributes)), lambda x: Product(**x)
+    )
+    return stored, Bm25(Stored([str(stored.folder / "values")], lambda: map(searchable, stored)))
+
+
+class ByAsin(Mapping):
+    def __init__(self, products: Sequence[Product]) -> None:
+        def read() -> Iterator[str]:
+            return (product.asin for product in products)
+
+        asins = (
+            Stored([str(products.folder / "ends.npy")], read)
+            if isinstance(products, Stored)
+            else read()
+        )
+        self.products, self.places = products, {asin: i for i, asin in enumerate(asins)}
+
+    def __getitem__(self, asin: str) -> Product:
+        return self.products[self.places[asin]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+
+def goal_of(row: Row, products: Mapping[str, Product]) -> Goal:
     """A row without `price_upper` gets a limit above the price, always the same one."""
     product = products[str(cell(row, "asin"))]
     text = str(cell(row, "instruction", "instruction_text", "question")).strip()
@@ -123,7 +159,9 @@ def goal_of(row: Row, products: dict[str, Product]) -> Goal:
     chosen = nested(cell(row, "instruction_options", "goal_options", default=[]))
     options = chosen.values() if isinstance(chosen, dict) else as_list(chosen)
     attributes = list(map(str, as_list(wanted or [])))
-    return Goal(text, product, attributes, [str(x) for x in options if x], float(limit))
+    return Goal(
+        located(text, row), product, attributes, [str(x) for x in options if x], float(limit)
+    )
 
 
 def goal_rows(product: Product) -> list[Row]:
@@ -145,7 +183,7 @@ def goal_rows(product: Product) -> list[Row]:
 def load_goals(
     file: str | None, shop: str | None, attributes: str | None, split: str, holdout: float
 ) -> list[Goal]:
-    products = {product.asin: product for product in load_products(shop, attributes)[0]}
+    products = ByAsin(load_products(shop, attributes)[0])
     rows = read_rows(file, ("asin",)) if file else []
     if not rows:
         rows = [row for product in products.values() for row in goal_rows(product)]

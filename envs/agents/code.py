@@ -9,7 +9,7 @@ import re
 
 from envs.agents.data import cell, once, pick, question_of, take_split
 from envs.agents.sandbox import run_python, sandbox_works
-from envs.agents.tools import Reset, Step, finish, observe, prompt
+from envs.agents.tools import Reset, Step, Tools, finish, observe, prompt
 from shared.errors import import_extra, require
 from shared.text_envs.rewards import as_number, ordinary
 from shared.text_envs.tables import Row, read_rows
@@ -18,6 +18,7 @@ SYSTEM = (
     "Solve the problem with Python. Write code in a ```python block to see what it prints. "
     "Then, in a reply without code, give the answer in \\boxed{}."
 )
+NATIVE_SYSTEM = "Solve the problem with the python tool. Then give the answer in \\boxed{}."
 BLOCK = re.compile(r"```(?:python3?|py)[^\S\n]*\n(.*?)(```|\Z)", re.DOTALL | re.IGNORECASE)
 STORIES = {
     "A crate holds {} pens. How many pens are in {} crates?": lambda a, b: a * b,
@@ -70,18 +71,21 @@ class Code:
         seconds: float = 10,
         guided: bool = False,
         risk_my_files_and_network: bool = False,
+        native: bool = False,
     ) -> None:
         require(type(seconds) in (int, float) and seconds > 0, "seconds must be above 0.")
         self.problems, self.seconds, self.guided = load(data, split, holdout), seconds, guided
         # Outside a spreadsheet, 3,5 is a list of two answers.
         self.decimal_comma = not str(data).lower().endswith((".json", ".jsonl", ".parquet"))
+        require(not (guided and native), "guided starts code blocks, not native calls.")
+        self.tools = Tools(self.python, native=native)
         self.math = import_extra("math_verify", "code")
         self.sandboxed = sandbox_works(optional=risk_my_files_and_network is True)
 
     def reset(self, *, seed: int) -> Reset:
         question, self.answer = pick(self.problems, seed)
         self.ran_code = False
-        return prompt(SYSTEM, question)
+        return prompt(NATIVE_SYSTEM if self.tools else SYSTEM, question)
 
     @property
     def prefill(self) -> str:
@@ -90,13 +94,18 @@ class Code:
             return ""
         return "The answer is \\boxed{" if self.ran_code else "```python\nprint("
 
+    def python(self, code: str) -> str:
+        """Run a program, and see what it prints."""
+        self.ran_code = True
+        return run_python(code, self.seconds, self.sandboxed) or "The code printed nothing."
+
     def step(self, reply: str) -> Step:
-        if block := BLOCK.search(reply):
+        if self.tools and getattr(reply, "tool_calls", None):
+            return self.tools.observe(self.tools.react(reply))
+        if not self.tools and (block := BLOCK.search(reply)):
             if not block[2]:
                 return observe("Error: the code block is not closed with ```.")
-            self.ran_code = True
-            output = run_python(block[1], self.seconds, self.sandboxed)
-            return observe(output or "The code printed nothing.")
+            return observe(self.python(block[1]))
         expected = [
             x
             for way in spellings(self.answer, self.decimal_comma)

@@ -5,12 +5,14 @@ import json
 import threading
 import urllib.parse
 import urllib.request
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
 from envs.agents.data import cache_folder, cell, nested
+from envs.agents.stored import Stored, built_once
 from shared.errors import UserError, describe, import_extra, require
 from shared.text_envs.tables import Row
 
@@ -42,11 +44,20 @@ def best(scores: np.ndarray, count: int) -> list[int]:
 
 
 class Bm25:
-    def __init__(self, passages: list[str]) -> None:
+    def __init__(self, passages: Sequence[str]) -> None:
+        """The index of Stored passages is kept beside them, and all processes map that one."""
         self.passages, self.bm25s = passages, import_extra("bm25s", "search")
-        self.index, words = self.bm25s.BM25(), self.words(passages)
-        require(any(words), "The corpus has no words to search for.")
-        self.index.index(words, show_progress=False)
+        if isinstance(passages, Stored):
+            folder = built_once(passages.folder / "bm25", lambda draft: self.build().save(draft))
+            self.index = self.bm25s.BM25.load(folder, mmap=True)
+        else:
+            self.index = self.build()
+
+    def build(self) -> Any:
+        index, words = self.bm25s.BM25(), self.bm25s.tokenize(self.passages, show_progress=False)
+        require(any(words.vocab), "The corpus has no words to search for.")
+        index.index(words, show_progress=False)
+        return index
 
     def words(self, texts: list[str]) -> list[list[str]]:
         return self.bm25s.tokenize(texts, return_ids=False, show_progress=False)
@@ -64,7 +75,7 @@ class Bm25:
 class Dense:
     """Exact search over E5 embeddings, which are computed once and kept on disk."""
 
-    def __init__(self, passages: list[str], encoder: str, device: str) -> None:
+    def __init__(self, passages: Sequence[str], encoder: str, device: str) -> None:
         self.passages, self.lock = passages, threading.Lock()
         transformers = import_extra("transformers", "search")
         try:
@@ -76,7 +87,7 @@ class Dense:
             raise UserError(message) from error
 
         identity = hashlib.sha256(self.embed(["any text"]).round(2).tobytes())  # of the weights
-        for passage in passages:
+        for passage in [passages.folder.name] if isinstance(passages, Stored) else passages:
             identity.update(ascii(passage).encode())
         path = cache_folder() / f"index-{identity.hexdigest()[:24]}.npy"
         with FileLock(path.with_suffix(".lock")):  # other ranks wait for the first one's index

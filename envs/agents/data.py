@@ -104,16 +104,28 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+class Question(str):
+    """Text that knows where in its file it stands."""
+
+    where = ""
+
+
+def located(text: str, row: Row) -> Question:
+    question = Question(text)
+    question.where = row.where
+    return question
+
+
 def question_of(row: Row) -> str:
     """From text, or from the last user message of a chat in either common spelling."""
     question = cell(row, "question", "prompt", "messages", "problem")
     chat = nested(question)
     if not (isinstance(chat, list) and all(isinstance(message, dict) for message in chat)):
-        return str(question).strip()
+        return located(str(question).strip(), row)
     asked = [m for m in chat if m.get("role", m.get("from")) in ("user", "human")]
     text = asked[-1].get("content", asked[-1].get("value")) if asked else None
     require(isinstance(text, str), f"{row.where}: the messages have no text from the user.")
-    return str(text).strip()
+    return located(str(text).strip(), row)
 
 
 def open_image(source: Any, where: str) -> Image.Image:

@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock
+from PIL import Image
 
 from envs.agents.browser import Browser
 from envs.agents.data import cache_folder, cell, nested, once, open_image, pick, take_split
 from envs.agents.search import f1
-from envs.agents.tools import Reset, Step, Tools, finish, observe, prompt
+from envs.agents.tools import Reset, Step, Tools, finish, prompt
 from shared.errors import require
 from shared.text_envs.tables import Row, read_rows
 
 RADIUS = 0.05 * math.sqrt(2)  # around a target that is a point, with the screen as a unit square
+PATCH = 28  # Qwen-VL's processor would resize any side that is no multiple of this
 ACTIONS, DIRECTIONS = ("click", "type", "scroll"), ("up", "down", "left", "right")
 
 
@@ -61,11 +63,19 @@ def target_of(row: Row, action: str) -> Any:
         require(numbers and len(box) in (2, 4), f"{row.where}: gt_bbox must be 2 or 4 numbers.")
         return box
     text = str(cell(row, "gt_input_text"))
+    if text.strip().lower() == "no input text":  # GUI-R1's mark for none: any will do
+        return None
     if action == "type":
         return text
     named = re.findall("|".join(DIRECTIONS), text.lower())
     require(named, f"{row.where}: a scroll's gt_input_text must be {', '.join(DIRECTIONS)}.")
     return named[0]
+
+
+def shrunk(image: Image.Image, max_pixels: int) -> Image.Image:
+    scale = math.sqrt(max_pixels / (image.width * image.height))
+    width, height = (max(int(side * scale) // PATCH, 1) * PATCH for side in image.size)
+    return image.resize((width, height)) if scale < 1 else image
 
 
 @once
@@ -95,14 +105,20 @@ class Gui:
         split: str = "train",
         holdout: float = 0.1,
         screenshots: int = 120,
+        max_pixels: int = 1_258_291,
+        native: bool = False,
     ) -> None:
+        """Larger screenshots than `max_pixels` are shrunk, and clicks count in the shrunk one."""
+        require(isinstance(max_pixels, int) and max_pixels >= PATCH**2, "max_pixels is too small.")
+        self.max_pixels = max_pixels
         self.problems = load(data, screenshots, split, holdout)
-        self.tools = Tools(self.click, self.type, self.scroll)
+        self.tools = Tools(self.click, self.type, self.scroll, native=native)
 
     def click(self, x: float, y: float) -> str:
         """Click at a pixel, counted from the top left."""
         self.chosen: tuple[str, Any] | None = ("click", (x, y))
-        return f"pyautogui.click({x:g}, {y:g})"
+        scale = [full / shown for full, shown in zip(self.full_size, self.size, strict=True)]
+        return f"pyautogui.click({x * scale[0]:g}, {y * scale[1]:g})"
 
     def type(self, text: str) -> str:
         """Type text."""
@@ -118,18 +134,19 @@ class Gui:
     def reset(self, *, seed: int) -> Reset:
         row, goal, source, self.action, self.target = pick(self.problems, seed)
         image = open_image(source, row.where)
+        self.full_size, image = image.size, shrunk(image, self.max_pixels)
         self.size, self.chosen = image.size, None
         text = f"The screen is {image.width} x {image.height} pixels.\nTask: {goal}"
         if (history := str(cell(row, "history", default="None"))) != "None":
             text += f"\nDone so far: {history}"
         content = [{"type": "image", "image": image}, {"type": "text", "text": text}]
-        return prompt(f"Choose the next action.\n{self.tools.instructions}", content)
+        return prompt(f"Choose the next action.\n{self.tools.instructions}", content, row.where)
 
     def hits(self, x: float, y: float) -> bool:
         width, height = self.size
         x, y, target = x / width, y / height, self.target
         if max(target) > 1:  # given in pixels
-            target = [value / self.size[i % 2] for i, value in enumerate(target)]
+            target = [value / self.full_size[i % 2] for i, value in enumerate(target)]
         if len(target) == 2:
             return math.dist((x, y), target) <= RADIUS
         return target[0] <= x <= target[2] and target[1] <= y <= target[3]
@@ -137,12 +154,12 @@ class Gui:
     def step(self, reply: str) -> Step:
         output = self.tools.react(reply)
         if self.chosen is None:
-            return observe(output)
+            return self.tools.observe(output)
         action, argument = self.chosen
         if action != self.action:
             return finish(0.2, success=False, code=output)
         if action == "click":
             right = self.hits(*argument)
         else:
-            right = argument == self.target or f1(argument, self.target) >= 0.5
+            right = self.target in (None, argument) or f1(argument, self.target) >= 0.5
         return finish(1.0 if right else 0.6, success=right, code=output)

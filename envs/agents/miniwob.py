@@ -18,7 +18,6 @@ from envs.agents.tools import (
     cut,
     finish,
     first_object,
-    observe,
     prompt,
 )
 from shared.errors import import_extra, require
@@ -56,12 +55,23 @@ def show(element: dict[str, Any]) -> str:
     return " ".join([*filter(None, parts), f"id={element['ref']}"])
 
 
+def json_step(reply: str) -> tuple[str, dict[str, Any]]:
+    arguments = first_object(reply)
+    arguments.pop("thought", None)
+    return str(arguments.pop("action", "")), arguments
+
+
 class MiniWob:
     heavy = True
     max_new_tokens, max_turns = 128, 10
 
     def __init__(
-        self, data: str | None = None, split: str = "train", tasks: Any = "", eval_tasks: Any = ""
+        self,
+        data: str | None = None,
+        split: str = "train",
+        tasks: Any = "",
+        eval_tasks: Any = "",
+        native: bool = False,
     ) -> None:
         """`tasks` or `data` alone, with no `eval_tasks`, is validated on other seeds."""
         require(not (data and tasks), "Name MiniWoB's tasks in --data or in tasks=, not both.")
@@ -75,7 +85,7 @@ class MiniWob:
         for task in {*names_of(train), *names_of(test)} - pages().keys():
             nearest = difflib.get_close_matches(task, pages(), n=1, cutoff=0)[0]
             require(False, f"MiniWoB has no task {task!r}. Did you mean {nearest}?")
-        self.tools = Tools(self.click, self.type, self.select, self.press)
+        self.tools = Tools(self.click, self.type, self.select, self.press, native=native)
         self.webdriver, self.browser = import_extra("selenium.webdriver", "miniwob"), Browser()
 
     def element(self, id: int) -> dict[str, Any]:
@@ -118,19 +128,20 @@ class MiniWob:
     def reset(self, *, seed: int) -> Reset:
         self.browser.start(pick(self.tasks, seed), f"{self.split} {seed}")
         page = self.browser.read()
-        return prompt(SYSTEM + self.tools.listing, f"{cut(self.look(page))}\nTask: {page['goal']}")
+        system = (
+            f"Do the task. {self.tools.instructions}" if self.tools else SYSTEM + self.tools.listing
+        )
+        return prompt(system, f"{cut(self.look(page))}\nTask: {page['goal']}")
 
     def step(self, reply: str) -> Step:
         try:
-            arguments = first_object(reply)
-            arguments.pop("thought", None)
-            self.tools.call(str(arguments.pop("action", "")), arguments)
+            self.tools.call(*self.tools.native_call(reply) if self.tools else json_step(reply))
         except BadCall as error:
-            return observe(f"Error: {error}")
+            return self.tools.observe(f"Error: {error}")
         page = self.browser.read()
         if page["done"]:
             return finish(max(0, page["reward"]), success=page["reward"] == 1)
-        return observe("\n" + self.look(page))
+        return self.tools.observe("\n" + self.look(page))
 
     def healthy(self) -> bool:
         try:

@@ -22,6 +22,7 @@ class Retrieve(Search):
         encoder: str = ENCODER,
         encoder_device: str = "cpu",
         guided: bool = False,
+        native: bool = False,
     ) -> None:
-        self.problems, self.guided = load(data, split, holdout), guided
+        self.problems, self.guided, self.native = load(data, split, holdout), guided, native
         self.index = load_index(None if corpus else data, corpus, encoder, encoder_device)

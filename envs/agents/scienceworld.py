@@ -1,7 +1,7 @@
 """`--env scienceworld`: school science experiments in a simulated house, by text commands.
 
-Each turn pays the change in the simulator's score, so an episode earns its last score over 100,
-however it ends. Focusing on the wrong object ends it at -1.
+Each turn pays the change in the simulator's score, over 100, so an episode earns what it has
+gained, however it ends. Focusing on the wrong object ends it at a score of -100.
 """
 
 import difflib
@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from envs.agents.data import cell, names_of, pick, take_split
-from envs.agents.tools import Reset, Step, Tools, cut, finish, observe, prompt
+from envs.agents.tools import Reset, Step, Tools, cut, finish, prompt
 from shared.errors import UserError, import_extra, require
 from shared.text_envs.tables import Row, read_rows
 
@@ -37,6 +37,7 @@ class ScienceWorld:
         holdout: float = 0.1,
         tasks: Any = "",
         simplifications: str = "easy",
+        native: bool = False,
     ) -> None:
         """Without `data`, the simulator's own training and development variations of `tasks`."""
         package = import_extra("scienceworld", "scienceworld")
@@ -51,7 +52,7 @@ class ScienceWorld:
         self.listed = take_split(rows, str, split, holdout) if data else []
         self.split, self.simplifications = split, ",".join(names_of(simplifications))
         self.variations: dict[str, list[int]] = {}
-        self.tools = Tools(self.act)
+        self.tools = Tools(self.act, native=native)
         options = f"{JAVA} {os.environ.get('JAVA_TOOL_OPTIONS', '')}"
         with patch.dict(os.environ, JAVA_TOOL_OPTIONS=options):
             self.world = package.ScienceWorldEnv(envStepLimit=10**9)  # --max-turns is the limit
@@ -77,7 +78,8 @@ class ScienceWorld:
     def reset(self, *, seed: int) -> Reset:
         self.load(*self.problem(seed))
         room, info = self.world.reset()
-        self.score, self.paid, self.over = info["score"], 0, False
+        self.score = self.paid = info["score"]  # some tasks start above 0, which is not earned
+        self.over = False
         commands = ", ".join(self.world.get_possible_actions())
         system = f"Carry out the task. Commands: {commands}.\n{self.tools.instructions}"
         return prompt(system, f"{cut(room)}\n{info['taskDesc']}")
@@ -91,7 +93,9 @@ class ScienceWorld:
     def step(self, reply: str) -> Step:
         text = self.tools.react(reply)
         reward, self.paid = (self.score - self.paid) / 100, self.score
-        return finish(reward, success=self.score == 100) if self.over else observe(text, reward)
+        if self.over:
+            return finish(reward, success=self.score == 100)
+        return self.tools.observe(text, reward)
 
     def healthy(self) -> bool:
         try:

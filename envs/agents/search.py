@@ -3,15 +3,18 @@
 The answer earns its F1 against the right one, but only after at least one search.
 """
 
+import functools
 import random
 import re
 import string
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from envs.agents.corpus import TEXT_COLUMNS, Bm25, Endpoint, passages_of
 from envs.agents.data import as_list, cell, once, pick, question_of, take_split
-from envs.agents.tools import OBSERVATION_CHARS, Reset, Step, Tools, cut, finish, observe, prompt
+from envs.agents.stored import Stored, is_large, stream_rows
+from envs.agents.tools import OBSERVATION_CHARS, Reset, Step, Tools, cut, finish, prompt
 from shared.errors import require
 from shared.text_envs.tables import Row, read_rows
 
@@ -70,13 +73,21 @@ def load(data: str | None, split: str, holdout: float) -> list[tuple[str, list[s
     return take_split(problems, lambda problem: problem[0], split, holdout)
 
 
-def read_corpus(data: str | None, corpus: str | None) -> list[str]:
+def distinct_passages(data: str | None, corpus: str | None) -> Iterator[str]:
+    file, seen = corpus or data, set()
+    expected = (*TEXT_COLUMNS, "context") if corpus else ("question", "prompt")
+    for row in stream_rows(file, expected) if file else generated_rows():
+        for passage in passages_of(row) if corpus or row.get("context") else ():
+            if hash(passage) not in seen:
+                seen.add(hash(passage))
+                yield passage
+    require(seen, f"{data} has no context column to search. Pass --env-kwargs corpus=FILE.")
+
+
+def read_corpus(data: str | None, corpus: str | None) -> Sequence[str]:
     """The corpus file's passages, or else those that come with the questions."""
-    rows = read_rows(corpus, (*TEXT_COLUMNS, "context")) if corpus else questions_in(data)
-    if not corpus:
-        rows = [row for row in rows if row.get("context")]
-        require(rows, f"{data} has no context column to search. Pass --env-kwargs corpus=FILE.")
-    return list(dict.fromkeys(passage for row in rows for passage in passages_of(row)))
+    passages = functools.partial(distinct_passages, data, corpus)
+    return Stored([str(corpus or data)], passages) if is_large(corpus or data) else list(passages())
 
 
 @once
@@ -87,7 +98,7 @@ def load_index(data: str | None, corpus: str | None, endpoint: str | None) -> Bm
 
 class Search:
     max_new_tokens, max_turns = 256, 4
-    guided = False
+    guided = native = False
     index: Any  # has search(query, count)
 
     def __init__(
@@ -98,9 +109,16 @@ class Search:
         corpus: str | None = None,
         endpoint: str | None = None,
         guided: bool = False,
+        native: bool = False,
     ) -> None:
-        self.problems, self.guided = load(data, split, holdout), guided
+        self.problems, self.guided, self.native = load(data, split, holdout), guided, native
         self.index = load_index(None if corpus else data, corpus, endpoint)
+
+    @classmethod
+    def build_caches(cls, **options: Any) -> None:
+        """A large corpus is indexed now, once for all processes, and under no time limit."""
+        if is_large(options.get("corpus") or options.get("data")):
+            cls(**options)
 
     def search(self, query: str) -> str:
         """Find passages."""
@@ -113,9 +131,11 @@ class Search:
         self.given: str | None = text
         return ""
 
-    def begin(self, question: Any) -> Reset:
-        self.tools, self.searched, self.given = Tools(self.search, self.answer), False, None
-        return prompt(f"Search, then answer.\n{self.tools.instructions}", question)
+    def begin(self, question: Any, source: str = "") -> Reset:
+        require(not (self.guided and self.native), "guided starts ReAct replies, not native calls.")
+        self.tools = Tools(self.search, self.answer, native=self.native)
+        self.searched, self.given = False, None
+        return prompt(f"Search, then answer.\n{self.tools.instructions}", question, source)
 
     def reset(self, *, seed: int) -> Reset:
         question, self.answers = pick(self.problems, seed)
@@ -133,4 +153,4 @@ class Search:
 
     def step(self, reply: str) -> Step:
         observation = self.tools.react(reply)
-        return observe(observation) if self.given is None else self.score(self.given)
+        return self.tools.observe(observation) if self.given is None else self.score(self.given)

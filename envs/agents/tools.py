@@ -1,24 +1,22 @@
-"""Typed Python functions as tools, and the ReAct format in which a model calls them."""
+"""Typed Python functions as tools, which a model calls in the ReAct format or in its own."""
 
 import inspect
 import json
-import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_origin, get_type_hints
+
+from shared.text_envs.tools import KINDS, BadCall, call_tool, kind_of
+from shared.text_envs.tools import convert as convert
 
 Messages = list[dict[str, Any]]
 Reset = tuple[Messages, dict[str, Any]]
 Step = tuple[Messages, float, bool, bool, dict[str, Any]]
 
 OBSERVATION_CHARS = 3000
+ONE_CALL = "Call one tool a turn."
 REACT = "Thought: your reasoning\nAction: a tool's name\nInput: its arguments as a JSON object"
-KINDS = {str: "text", int: "integer", float: "number", bool: "true or false"}
-
-
-class BadCall(Exception):
-    """The model's mistake. It reads the message as its next observation."""
 
 
 def cut(text: str, limit: int = OBSERVATION_CHARS) -> str:
@@ -28,8 +26,11 @@ def cut(text: str, limit: int = OBSERVATION_CHARS) -> str:
     return text if len(text) <= limit else text[:keep] + gap + text[-keep:]
 
 
-def prompt(system: str, task: Any) -> Reset:
-    return [{"role": "system", "content": system}, {"role": "user", "content": task}], {}
+def prompt(system: str, task: Any, source: str = "") -> Reset:
+    """`source` says where in the data the problem stands, if its text does not know."""
+    source = source or getattr(task, "where", "")
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": task}]
+    return messages, {"source": source} if source else {}
 
 
 def observe(text: str, reward: float = 0.0) -> Step:
@@ -59,36 +60,16 @@ def parse_react(reply: str) -> tuple[str, dict[str, Any]]:
     return action[1], first_object(given[1]) if given else {}
 
 
-def kind_of(hint: Any) -> str:
-    return " or ".join(map(json.dumps, get_args(hint))) if get_args(hint) else KINDS[hint]
-
-
-def convert(name: str, value: Any, hint: Any) -> Any:
-    """`value` as the type that the tool declares. 3 passes for "3", and "3" for 3."""
-    if get_origin(hint) is Literal:
-        for choice in get_args(hint):
-            if str(choice).lower() == str(value).lower():
-                return choice
-    elif hint is bool:
-        if isinstance(value, bool):
-            return value
-    elif type(value) in (str, int, float):
-        if hint is str:
-            return str(value).encode(errors="replace").decode()
-        with suppress(ValueError, OverflowError):
-            number = float(value)
-            if math.isfinite(number) and hint(number) == number:
-                return hint(number)
-    raise BadCall(f"{name} must be {kind_of(hint)}.")
-
-
-class Tools:
+class Tools(list):
     """Each function's name, docstring and parameters are all that the model is told of it.
 
     Parameters are str, int, float, bool or a Literal. A function returns its observation.
+    If `native`, this list holds the functions, and so declares them to the chat template.
     """
 
-    def __init__(self, *functions: Callable[..., str]) -> None:
+    def __init__(self, *functions: Callable[..., str], native: bool = False) -> None:
+        super().__init__(functions if native else ())
+        self.called: list[str] = []  # natively, by the last reply
         self.functions = {function.__name__: function for function in functions}
         self.hints, lines = {}, []
         for name, function in self.functions.items():
@@ -101,20 +82,32 @@ class Tools:
             lines.append(f"{name}({listed}): {inspect.getdoc(function) or ''}")
         self.listing = "\n".join(lines)
         self.instructions = f"Tools:\n{self.listing}\nCall one tool a turn, in this form:\n{REACT}"
+        if native:
+            self.instructions = ONE_CALL
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        if name not in self.functions:
-            raise BadCall(f"There is no {name!r:.40}. Use one of: {', '.join(self.functions)}.")
-        function, hints = self.functions[name], self.hints[name]
-        try:
-            inspect.signature(function).bind(**arguments)
-        except TypeError as error:
-            raise BadCall(f"{name} takes {', '.join(hints) or 'no arguments'}: {error}.") from None
-        return function(**{key: convert(key, x, hints[key]) for key, x in arguments.items()})
+        return call_tool(self.functions.values(), name or "?", arguments)
+
+    def native_call(self, reply: Any) -> tuple[str, dict[str, Any]]:
+        calls = getattr(reply, "tool_calls", [])
+        self.called = [call["name"] for call in calls]
+        if not (calls and calls[0]["name"]):
+            raise BadCall(f"Cannot find a tool call. {ONE_CALL}")
+        return calls[0]["name"], calls[0]["arguments"]
 
     def react(self, reply: str) -> str:
-        """Run the tool that a ReAct reply calls. Any error but the model's own is raised."""
+        """Run the first tool that a reply calls. Any error but the model's own is raised."""
         try:
-            return self.call(*parse_react(reply))
+            return self.call(*self.native_call(reply) if self else parse_react(reply))
         except BadCall as error:
             return f"Error: {error}"
+
+    def observe(self, text: str, reward: float = 0.0) -> Step:
+        """The episode goes on. Each native call gets its result, in a message with role `tool`."""
+        if not self.called:
+            return observe(text, reward)
+        results = zip(
+            self.called, [cut(text)] + [f"Error: {ONE_CALL}"] * len(self.called), strict=False
+        )
+        messages = [{"role": "tool", "name": name, "content": x} for name, x in results]
+        return messages, reward, False, False, {"success": False}

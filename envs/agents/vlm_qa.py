@@ -88,14 +88,16 @@ class VlmQa(Search):
         encoder: str = ENCODER,
         encoder_device: str = "cpu",
         guided: bool = False,
+        native: bool = False,
     ) -> None:
-        self.rows, self.guided = load(data, images, split, holdout), guided
+        self.rows, self.guided, self.native = load(data, images, split, holdout), guided, native
         self.index = load_index(None if corpus else data, corpus, encoder, encoder_device)
 
     def reset(self, *, seed: int) -> Reset:
         row, question, self.answers, self.ranges = pick(self.rows, seed)
         image = open_image(row["image"], row.where)
-        return self.begin([{"type": "image", "image": image}, {"type": "text", "text": question}])
+        content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
+        return self.begin(content, row.where)
 
     def score(self, given: str) -> Step:
         overlap = max((f1(given, answer) for answer in self.answers), default=0.0)

@@ -1,10 +1,12 @@
 """`--env webshop`: find, configure and buy a product in a text shop, for WebShop's score."""
 
 import re
+from typing import Any
 
-from envs.agents.catalogue import Goal, Product, load_goals, load_products
+from envs.agents.catalogue import Goal, Product, load_goals, load_products, option_value
 from envs.agents.data import pick
-from envs.agents.tools import BadCall, Reset, Step, Tools, cut, finish, observe, prompt
+from envs.agents.stored import is_large
+from envs.agents.tools import BadCall, Reset, Step, Tools, cut, finish, prompt
 from shared.errors import import_extra
 
 HITS, PAGE = 50, 10
@@ -51,13 +53,20 @@ class WebShop:
         holdout: float = 0.1,
         products: str | None = None,
         attributes: str | None = None,
+        native: bool = False,
     ) -> None:
         """`data` holds the goals if `products` is given, and otherwise the products."""
         import_extra("rapidfuzz", "webshop")
         goals, shop = (data, products) if products else (None, data)
         self.products, self.index = load_products(shop, attributes)
         self.goals = load_goals(goals, shop, attributes, split, holdout)
-        self.tools = Tools(self.search, self.click)
+        self.tools = Tools(self.search, self.click, native=native)
+
+    @classmethod
+    def build_caches(cls, **options: Any) -> None:
+        """A large shop is indexed now, once for all processes, and under no time limit."""
+        if is_large(options.get("products") or options.get("data")):
+            cls(**options)
 
     def reset(self, *, seed: int) -> Reset:
         self.goal = pick(self.goals, seed)
@@ -74,9 +83,8 @@ class WebShop:
         self.product = None
         lines = [f"Page {self.page + 1}, of {len(self.hits)} results"]
         lines += [f"[{p.asin}] {p.title[:200]} ${p.price:.2f}" for p in self.listed()]
-        links = ["[prev]"] * (self.page > 0) + ["[next]"] * (
-            len(self.hits) > (self.page + 1) * PAGE
-        )
+        has_more = len(self.hits) > (self.page + 1) * PAGE
+        links = ["[prev]"] * (self.page > 0) + ["[next]"] * has_more
         return "\n".join(lines + links)
 
     def product_page(self, product: Product) -> str:
@@ -125,6 +133,9 @@ class WebShop:
     def step(self, reply: str) -> Step:
         page = self.tools.react(reply)
         if not (self.bought and self.product):
-            return observe(page)
-        reward = score(self.product, list(self.chosen.values()), self.goal)
-        return finish(reward, success=reward == 1)
+            return self.tools.observe(page)
+        chosen = list(self.chosen.values())
+        reward = score(self.product, chosen, self.goal)
+        # WebShop's score matches options loosely, and takes "large" for "x-large".
+        exact = reward == 1 and {option_value(x) for x in self.goal.options} <= set(chosen)
+        return finish(reward, success=reward == 1, exact_match=exact)

@@ -1,27 +1,35 @@
 """Between chat messages and tokens, without ever rendering or encoding the history again."""
 
+import functools
+import inspect
+import json
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
-from transformers.utils import logging
+from transformers.utils import find_adapter_config_file, logging
 
 from shared.errors import UserError, describe, require
-from shared.language.episodes import Segment
-from shared.text_envs.messages import Message, images_of, text_of, tidy
+from shared.language.episodes import Episode, Segment
+from shared.language.template import PLAIN_TEMPLATE, Options, Template, calling
+from shared.text_envs.messages import Message, ReplyText, images_of, tidy
 
-REPLY = "REPLY7f3a9c"  # stands in for a reply, to find out what a template writes after one
-PLAIN_TEMPLATE = (  # for base models, which ship none
-    "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
-    "{{ 'Assistant:\\n' if add_generation_prompt }}"
-)
 TEXT_OUTPUTS = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
+LOADING_OPTIONS = {"revision", "cache_dir", "token", "subfolder", "trust_remote_code", "use_fast"}
+LOADING_OPTIONS |= {"local_files_only", "force_download", "backend", "legacy", "fix_mistral_regex"}
+
+
+def adapter_base(model: str) -> str | None:
+    """The model that a LoRA adapter belongs to, or None if this is a whole one."""
+    if Path(model, "config.json").exists() or not (file := find_adapter_config_file(model)):
+        return None
+    return json.loads(Path(file).read_bytes())["base_model_name_or_path"]
 
 
 def load_processor(model: str, config: Any, vision: bool, kwargs: dict[str, Any]) -> Any:
@@ -36,34 +44,61 @@ def load_processor(model: str, config: Any, vision: bool, kwargs: dict[str, Any]
         return still.from_pretrained(model, **kwargs)
 
 
-class Chat:
-    """A model's tokenizer, template and limits. Takes messages that `tidy` has been over."""
+def takes_option(processor: Any, name: str) -> bool:
+    """from_pretrained accepts any name, and ignores those that it does not know."""
+    parts = [getattr(processor, x, processor) for x in ("tokenizer", "image_processor")]
+    return name in LOADING_OPTIONS or any(
+        hasattr(part, name)
+        or name in inspect.signature(type(part).__init__).parameters
+        or name in getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())
+        for part in (processor, *parts)
+    )
 
-    def __init__(self, model: str, processor_kwargs: dict[str, Any], max_context: int | None):
+
+class Chat(Template):
+    """A model's tokenizer, template and limits. `options` are a problem's own, if it has any."""
+
+    def __init__(
+        self,
+        model: str,
+        processor_kwargs: dict[str, Any],
+        max_context: int | None,
+        defaults: Options | None = None,
+    ) -> None:
+        """`defaults` are the options that flags give."""
         logging.disable_progress_bar()
         try:
+            words = model
+            while base := adapter_base(model):
+                model = base
+            words = words if Path(words, "tokenizer_config.json").exists() else model
             self.config = AutoConfig.from_pretrained(model)
-            self.vision = self.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-            self.processor = load_processor(model, self.config, self.vision, processor_kwargs)
-        except (OSError, ValueError, ImportError) as error:
+            vision = self.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+            super().__init__(load_processor(words, self.config, vision, processor_kwargs), vision)
+        except (OSError, ValueError, ImportError, KeyError) as error:
             raise UserError(
                 f"Cannot load --model {model} ({describe(error)[:300]}).\n"
                 "Give a Hugging Face model's name, or a folder written by save_pretrained."
             ) from error
         # A Policy replaces this, since only its model knows the positions of an image's tokens.
         self.place: Callable[[Segment], Segment] = lambda segment: segment
-        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         if not self.processor.chat_template:
             print(f"{model} has no chat template: using plain 'User:' and 'Assistant:' lines.")
-            self.processor.chat_template = PLAIN_TEMPLATE
+            adds_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+            self.processor.chat_template = "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
+
+        self.defaults = dict(defaults or {})
+        others = {k: x for k, x in processor_kwargs.items() if not takes_option(self.processor, k)}
+        self.defaults["template_kwargs"] = others | self.defaults.get("template_kwargs", {})
+        for name in self.defaults["template_kwargs"]:
+            owner = "Neither the processor nor its" if name in others else "No"
+            require(self.reads(name), f"{owner} chat template of {model} has an option {name}.")
 
         text_config = self.config.get_text_config()
         limit = getattr(text_config, "max_position_embeddings", None)
         self.max_context: int = max_context or limit or 4096
         require(not limit or self.max_context <= limit, f"--max-context exceeds {model}'s {limit}.")
-        added = self.tokenizer.added_tokens_decoder
-        special = {i: token.content for i, token in added.items() if token.special}
-        self.special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
+        self.vocab_size: int = text_config.vocab_size
 
         # Only the stop ids are taken from the model's generation settings: never its top-k,
         # top-p or penalties, which would make sampling differ from scoring.
@@ -71,47 +106,50 @@ class Chat:
             listed = GenerationConfig.from_pretrained(model).eos_token_id
         except OSError:
             listed = getattr(text_config, "eos_token_id", None)
-        closer = self.encode(self.after_reply([], add_generation_prompt=False).lstrip())[:1]
-        stops = [*np.ravel(listed), self.tokenizer.eos_token_id, *special.keys() & closer]
+        stops = [*np.ravel(listed), self.tokenizer.eos_token_id]
         self.stop_ids = {int(i) for i in stops if i is not None}
+        if closer := self.special.match(self.after_reply([], False).lstrip()):
+            self.stop_ids.update(self.encode(closer[0]))
+        # A tool call may end with a token of its own, after which its result is due.
+        tail = (self.around_call([], {}) or [""])[0].rstrip()
+        last = "".join(self.special.findall(tail)[-1:])
+        if tail.endswith(last) and not (self.find_closer(tail) or last.startswith("</")):
+            self.stop_ids.update(self.encode(last))
+
+    def find_closer(self, text: str) -> re.Match | None:
+        """The first stop token in a template's text."""
+        found = self.special.finditer(text)
+        return next((x for x in found if self.encode(x[0])[-1] in self.stop_ids), None)
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        require(
+            max(tokens, default=0) < self.vocab_size,
+            f"The tokenizer has {len(self.tokenizer):,} tokens, and the model's embedding only "
+            f"{self.vocab_size:,}. Resize that, or use the model's own tokenizer.",
+        )
+        return tokens
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
-    def as_text(self, text: str) -> str:
-        """Break special-token strings with a zero-width space, so that they stay text."""
-        return self.special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
+    def complete(self, own: Options | None) -> Options:
+        """A problem's options over those of the flags. Stop strings add up."""
+        own, defaults = own or {}, self.defaults
+        kwargs = defaults["template_kwargs"] | own.get("template_kwargs", {})
+        stop = list(dict.fromkeys([*defaults.get("stop", ()), *own.get("stop", ())]))
+        return defaults | own | {"template_kwargs": kwargs, "stop": stop}
 
-    def render(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
-        require(self.vision or not images_of(messages), "Images need a vision-language --model.")
-        shown = []
-        for message in messages:
-            parts = [
-                {"type": "text", "text": self.as_text(p["text"])} if "text" in p else p
-                for p in message["content"]
-            ]
-            content = parts if self.vision else self.as_text(text_of(message))
-            shown.append({**message, "content": content})
-        try:
-            return self.processor.apply_chat_template(
-                shown, tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except jinja2.TemplateError as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise UserError(f"The chat template refuses the roles {roles}: {error}") from error
+    def with_system(self, messages: list[Message], options: Options | None) -> list[Message]:
+        """A system message that the problem has already is kept in place of the option."""
+        system = self.complete(options).get("system_prompt")
+        if not system or messages[0]["role"] in ("system", "developer"):
+            return messages
+        return tidy([{"role": "system", "content": system}]) + messages
 
-    def after_reply(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
-        """What the template writes from the end of a reply on.
-
-        Cutting at a stand-in also works where a template rewrites earlier turns, as Qwen3's does.
-        """
-        earlier = tidy([{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY}])
-        _, found, after = self.render(earlier + messages, add_generation_prompt).partition(REPLY)
-        require(found, "The chat template drops the assistant's replies. Use another model.")
-        return after
+    def opening(self, messages: list[Message], options: Options | None = None) -> str:
+        require(messages, "An environment's reset returned no messages.")
+        return self.render(self.with_system(messages, options), True, self.complete(options))
 
     def segment(self, text: str, messages: list[Message]) -> Segment:
         if not (images := images_of(messages)):
@@ -122,13 +160,22 @@ class Chat:
         pixels = {name: x for name, x in inputs.items() if name not in TEXT_OUTPUTS}
         return self.place(Segment(inputs["input_ids"][0].tolist(), pixels))
 
-    def prompt(self, messages: list[Message], prefill: str) -> Segment:
-        require(messages, "An environment's reset returned no messages.")
-        return self.segment(self.render(messages) + prefill, messages)
+    def prompt(self, messages: list[Message], prefill: str, options: Any = None) -> Segment:
+        return self.segment(self.opening(messages, options) + prefill, messages)
 
-    def observation(self, messages: list[Message], prefill: str, last_token: int) -> Segment:
+    def observation(
+        self, messages: list[Message], prefill: str, last_token: int, options: Any = None
+    ) -> Segment:
         """From the end of one reply to the start of the next."""
-        text = self.after_reply(messages)
+        options = self.complete(options)
+        has_results = messages and messages[0]["role"] == "tool"
+        if has_results and (around := self.around_call(messages, options)):
+            # The model has written the rest of its call itself, up to the token that closes it.
+            end = len(os.path.commonprefix(list(around)))
+            closer = self.find_closer(around[1][:end])
+            text = around[1][closer.start() if closer else end :]
+        else:
+            text = self.after_reply(messages, True, options)
         if last_token in self.stop_ids:  # the model may have closed its turn itself
             text = re.sub(r"^\s*" + re.escape(self.decode([last_token])), "", text)
         return self.segment(text + prefill, messages)
@@ -139,3 +186,35 @@ class Chat:
         # Some tokenizers drop the leading space of a text, so decode from one token earlier.
         before, whole = self.decode(tokens[start - 1 : start]), self.decode(tokens[start - 1 : end])
         return whole[len(before) :] if whole.startswith(before) else self.decode(tokens[start:end])
+
+    def has_stopped(self, tokens: list[int], stop: list[str]) -> bool:
+        """Whether the last of a reply's tokens is a stop token, or completes a stop string."""
+        if tokens[-1] in self.stop_ids or not stop:
+            return tokens[-1] in self.stop_ids
+        tail = self.decode(tokens[-1 - max(len(x.encode()) for x in stop) :])
+        return any(x in tail for x in stop)
+
+    @functools.cached_property
+    def call_format(self) -> Any:
+        from shared.language.tool_calls import PROBE, find_format
+
+        try:
+            return find_format(self.tokenizer, self.spoken(calling([PROBE]), {}))
+        except UserError:
+            return None
+
+    def describe_reply(self, text: str, episode: Episode) -> ReplyText:
+        """`text` is the episode's last reply, with its prefill."""
+        described, reply, tools = ReplyText(text), episode.turns[-1], episode.options.get("tools")
+        described.token_ids, described.cut = reply.tokens, reply.stop == "length"
+        described.lead = self.decode(episode.tokens[: -len(reply.tokens)][-12:])
+        if tools and self.call_format is None:
+            described.calls = None
+        elif tools:
+            from shared.language.tool_calls import read_calls
+            from shared.text_envs.rewards import after_thinking
+
+            closer = self.decode(reply.tokens[-1:]) if reply.tokens[-1] in self.stop_ids else ""
+            said = text if "<|channel|>" in text else after_thinking(described)
+            described.calls = read_calls(self.tokenizer, self.call_format, said + closer, tools)
+        return described

@@ -29,8 +29,8 @@ from shared.language.loading import ModelFlags
 from shared.language.policy import Policy
 from shared.language.sampler import TokenSampler
 from shared.resuming import load_checkpoint, open_config, restore
-from shared.text_envs.contract import CheckedEnv, Outcome, Task
-from shared.text_envs.messages import text_of
+from shared.text_envs.contract import CheckedEnv, Outcome, Task, checked_options
+from shared.text_envs.messages import ReplyText, text_of
 from shared.text_envs.tasks import TaskFlags, class_options, create, find_class, limits_of
 
 # What --run-dir supplies. With another --env, the run's task settings do not apply.
@@ -82,7 +82,7 @@ def say(text: str, end: str = "\n") -> None:
 
 def typed_reply(outcome: Outcome) -> str | None:
     typed = list(itertools.takewhile(lambda line: line.strip() != ".", sys.stdin))
-    return outcome.prefill + "".join(typed).removesuffix("\n") if typed else None
+    return ReplyText(outcome.prefill + "".join(typed).removesuffix("\n")) if typed else None
 
 
 class Model(TokenSampler):
@@ -92,7 +92,8 @@ class Model(TokenSampler):
         device = init_torch(HardwareFlags(args.seed, device=args.device, threads=args.threads))
         temperature, lora_rank = args.temperature or 1.0, config.get("lora_rank")
         flags = ModelFlags(args.model, temperature=temperature, lora_rank=lora_rank)
-        chat = Chat(args.model, args.processor_kwargs, args.max_context)
+        options = checked_options(config | {"tools": ()})
+        chat = Chat(args.model, args.processor_kwargs, args.max_context, options)
         policy = Policy(flags, chat, device, reference=False)
         if args.run_dir:
             checkpoint = load_checkpoint(Path(args.run_dir), config["run_id"])
@@ -120,9 +121,11 @@ class Model(TokenSampler):
         assert self.args.max_new_tokens and self.args.max_turns
         episode, chat = self.episode, self.chat
         if episode.tokens:
-            observation = chat.observation(outcome.messages, outcome.prefill, episode.tokens[-1])
+            last = episode.tokens[-1]
+            observation = chat.observation(outcome.messages, outcome.prefill, last, episode.options)
         else:
-            observation = chat.prompt(outcome.messages, outcome.prefill)
+            episode.options = chat.complete(outcome.options)
+            observation = chat.prompt(outcome.messages, outcome.prefill, episode.options)
         if len(episode.tokens) + len(observation.tokens) >= chat.max_context:
             require(episode.tokens, "The prompt does not fit the context. See --max-context.")
             return None
@@ -132,7 +135,7 @@ class Model(TokenSampler):
         episode.add_reply(reply)
         self.show(reply.text)
         say("")
-        return outcome.prefill + reply.text
+        return chat.describe_reply(outcome.prefill + reply.text, episode)
 
 
 def show(outcome: Outcome) -> None:

@@ -20,15 +20,14 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from shared import ranks
-from shared.config import RunFlags
+from shared.config import RunFlags, make_folder
 from shared.errors import EnvironmentsGone, UserError, describe, printable, require
 from shared.flags import Adjustable, Count, Whole
 from shared.hardware import cores_per_rank
-from shared.language.chat import Chat
 from shared.language.episodes import Episode, Segment
-from shared.language.loading import ModelFlags
+from shared.language.loading import ModelFlags, load_chat
 from shared.language.problems import ProblemFlags, checked_flags, find_problems
-from shared.language.reports import Reports, say
+from shared.language.reports import Reports, print_score, say
 from shared.logs import warn
 from shared.parts import RunPart
 from shared.run import Run
@@ -40,8 +39,10 @@ from shared.text_envs.threads import ThreadPool
 
 EVAL_PROBLEMS = 128
 MAX_SKIPS = 5  # batches in a row with every episode dropped, before the run stops
+MAX_LONG = 100  # the same, of nothing but prompts that --skip-long-prompts leaves out
 SKIP_PAUSE = 2.0  # seconds; with 6, 14 and 30 after it, time enough to restart a server
 WORKERS_PER_CORE = 4  # they mostly wait for the sampler
+OWN_SYSTEM = "--system-prompt does not replace a system message that a problem has of its own."
 
 
 @dataclass(kw_only=True)
@@ -50,8 +51,12 @@ class LanguageFlags(RunFlags, ProblemFlags, ModelFlags):
 
     max_lag: Whole = 0
     """Iterations that a slow group may run late; its tokens are then off-policy. 0 waits for it."""
+    save_episodes: Adjustable[bool] = False
+    """Write every episode to episodes.jsonl, for python -m shared.language.report."""
     threads: Adjustable[Count | None] = None
     checkpoint_every: Adjustable[Count | None] = 20
+
+    can_eval_untrained = True  # --eval without --run-dir scores --model as it is
 
 
 A = TypeVar("A", bound=LanguageFlags)
@@ -70,7 +75,7 @@ class TextEnvs(RunPart):
     """The tasks of a run. Making this checks them and their data, before any model is loaded."""
 
     def __init__(self, args: LanguageFlags) -> None:
-        self.args = args = checked_flags(args)
+        self.args = args = checked_flags(args, LanguageFlags())
         servers: list[Any] = []
         if args.env_servers:
             from shared.text_envs.servers import greet_servers
@@ -78,17 +83,16 @@ class TextEnvs(RunPart):
             servers, self.about = greet_servers(args, ranks.rank(), ranks.world_size())
         else:
             self.about = catalogue(args)
+        of_data = LIMITS if args.tools else LIMITS | {"max_turns": 1}
         # Mixed environments share the larger limits.
-        limits = [self.about["limits"][name] for name in args.env] or [LIMITS | {"max_turns": 1}]
+        limits = [self.about["limits"][name] for name in args.env] or [of_data]
         self.limits = {x: vars(args).get(x) or max(own[x] for own in limits) for x in LIMITS}
 
-        self.chat = Chat(args.model, args.processor_kwargs, args.max_context)
+        self.chat = load_chat(args)
         train = find_problems(args, self.chat, "train", self.about)
         assert train
-        self.train, self.validation = (
-            train,
-            find_problems(args, self.chat, "validation", self.about),
-        )
+        self.train = train
+        self.validation = find_problems(args, self.chat, "validation", self.about)
 
         self.pool = ThreadPool(args)
         if not all(task.make for task in self.train.tasks):
@@ -118,6 +122,7 @@ class TextEnvs(RunPart):
     def start(self, prompts: int, group_size: int) -> int:
         """Begin a group of episodes on each of `prompts` problems. Returns the sampler's seed."""
         self.prompts, self.group_size, self.skips, self.apart = prompts, group_size, 0, True
+        self.long_batches = 0
         self.draw_from(self.position)
         entropy = [self.args.seed, self.position, ranks.rank()]  # a resumed run draws the same
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
@@ -127,20 +132,24 @@ class TextEnvs(RunPart):
         self.numbers = itertools.count(position + ranks.rank(), ranks.world_size())
         self.quota = len(range(ranks.rank(), self.prompts, ranks.world_size()))
 
-    def start_held_out(self) -> None:
-        """Begin one episode on each held-out problem: the same ones every time."""
+    def start_held_out(self) -> int | None:
+        """Begin the held-out problems: the same ones every time. Returns the sampler's seed.
+
+        That is None, for one greedy episode on each, unless --eval-samples asks for more.
+        """
         problems, self.scoring_since = self.validation or self.train, time.perf_counter()
         if not self.validation:
             say("There is no --eval-data, so this is the score on the training data.")
         count = self.args.eval_episodes or problems.size or EVAL_PROBLEMS
         self.prompts = min(count, problems.size or count)
         mine = range(ranks.rank(), self.prompts, ranks.world_size())
-        self.scored, self.quota = [Group(*problems[i], i, 1) for i in mine], len(mine)
-        self.apart = True
+        self.scored = [Group(*problems[i], i, self.args.eval_samples or 1) for i in mine]
+        self.quota, self.apart = len(mine), True
         for group in self.groups:  # carried episodes may hold every worker: they start again
             self.scheduler.withdraw(group)
         for group in self.scored:
             self.scheduler.add(group)
+        return self.args.seed + 2**32 * ranks.rank() if self.args.eval_samples else None
 
     def done(self) -> list[Group]:
         groups = self.groups if self.scored is None else self.scored
@@ -171,6 +180,11 @@ class TextEnvs(RunPart):
         self.reports.add(self.played)
         if self.reports.episodes:  # a later draw of the same iteration may come back empty
             return True
+        if all(episode.skipped for episode in dropped):
+            self.long_batches += 1
+            require(self.long_batches < MAX_LONG, f"No prompt fits. {last_error(dropped)}")
+            self.draw_from(self.position)
+            return False
         self.skips += 1
         self.reports.skipped += 1
         warn("Every episode of a batch was lost, so it is skipped.")
@@ -182,10 +196,13 @@ class TextEnvs(RunPart):
 
     def end_held_out(self, done: list[Group]) -> bool:
         self.scored = None
-        self.reports.add_held_out(time.perf_counter() - self.scoring_since)
         for group in self.groups:
             self.scheduler.add(group)
-        dropped = self.gather_played(done, self.prompts, "Held-out env")
+        total = self.prompts * (self.args.eval_samples or 1)
+        dropped = self.gather_played(done, total, "Held-out env")
+        self.reports.add_held_out(self.played, time.perf_counter() - self.scoring_since)
+        for episode in itertools.chain(*self.played):
+            episode.samples = self.args.eval_samples
         if not self.played:
             why = f"Every held-out episode was lost. {last_error(dropped)}"
             if not self.reports.run:
@@ -210,10 +227,13 @@ class TextEnvs(RunPart):
             self.scheduler.pass_seconds = time.monotonic() - self.sampling_since
             self.sampling_since = None
         for attempt, outcome in self.scheduler.receive():
-            group = attempt.group
-            episode = attempt.episode = attempt.episode or Episode(
-                env=group.task.name, problem=group.number
-            )
+            group, messages = attempt.group, outcome.messages
+            if not attempt.episode:
+                attempt.episode = Episode(env=group.task.name, problem=group.number)
+                attempt.episode.options = self.chat.complete(outcome.options)
+                attempt.episode.start_info = outcome.info
+                messages = self.chat.with_system(messages, outcome.options)
+            episode = attempt.episode
             attempt.prefill = outcome.prefill if self.args.prefill is None else self.args.prefill
             try:
                 observation = self.encode(attempt, outcome)
@@ -221,10 +241,29 @@ class TextEnvs(RunPart):
                 why = f"the model cannot read its observation ({describe(refusal)})"
                 self.scheduler.fail(attempt, why)
                 continue
-            episode.transcript += [(m["role"], text_of(m)) for m in outcome.messages]
+            if not episode.tokens and len(observation.tokens) >= self.chat.max_context:
+                self.skip_long_prompt(attempt, len(observation.tokens))
+                continue
+            if not episode.tokens or self.is_read(episode, outcome, observation):
+                episode.transcript += [(m["role"], text_of(m)) for m in messages]
             if outcome.success is not None:
                 episode.success = outcome.success
             yield episode, Feedback(observation, outcome.reward, outcome.ending, outcome.info)
+
+    def is_read(self, episode: Episode, outcome: Outcome, observation: Segment) -> bool:
+        """A transcript shows what the model read, and it reads nothing after its last reply."""
+        fits = len(episode.tokens) + len(observation.tokens) < self.chat.max_context
+        return fits and not outcome.ending and len(episode.stops) < self.limits["max_turns"]
+
+    def skip_long_prompt(self, attempt: Attempt, length: int) -> None:
+        group, env = attempt.group, attempt.group.task.name
+        source = attempt.episode.start_info.get("source") or f"{env}, seed {group.seed}"
+        room = self.chat.max_context
+        why = f"{source}: the prompt has {length} tokens and the context holds {room}."
+        require(self.args.skip_long_prompts, f"{why} See --max-context and --skip-long-prompts.")
+        self.scheduler.counts["long_prompts", env] += not group.dropped
+        group.dropped.append(DroppedEpisode(env, False, why, skipped=True))
+        self.scheduler.release(attempt)
 
     def encode(self, attempt: Attempt, outcome: Outcome) -> Segment:
         """Empty for messages that no reply will follow."""
@@ -232,7 +271,8 @@ class TextEnvs(RunPart):
         if episode.tokens:
             try:
                 if not outcome.ending:
-                    return self.chat.observation(outcome.messages, prefill, episode.tokens[-1])
+                    last = episode.tokens[-1]
+                    return self.chat.observation(outcome.messages, prefill, last, episode.options)
             except (UserError, ValueError):
                 if len(episode.stops) < self.limits["max_turns"]:
                     raise
@@ -242,12 +282,13 @@ class TextEnvs(RunPart):
             warnings.warn(f"{episode.env} gave two prompts for one seed.", stacklevel=1)
             group.prompt = None
         if not group.prompt:  # a group shares one copy, so its images are computed once
-            group.prompt = (outcome.messages, prefill), self.chat.prompt(outcome.messages, prefill)
-        require(
-            (length := len(group.prompt[1].tokens)) < self.chat.max_context,
-            f"{episode.env}, seed {group.seed}: the prompt has {length} tokens "
-            f"and the context holds {self.chat.max_context}. See --max-context.",
-        )
+            prompt = self.chat.prompt(outcome.messages, prefill, episode.options)
+            group.prompt = (outcome.messages, prefill), prompt
+            if (
+                self.args.system_prompt
+                and self.chat.with_system(outcome.messages, None) is outcome.messages
+            ):
+                warnings.warn(OWN_SYSTEM, stacklevel=1)
         return group.prompt[1]
 
     def ready(self) -> list[Episode]:
@@ -265,7 +306,7 @@ class TextEnvs(RunPart):
         """The environment gets the reply with its --prefill, and answers through `receive`."""
         attempt = self.attempt_of(episode)
         episode.transcript.append(("assistant", attempt.prefill + text))
-        attempt.call = attempt.env.step(attempt.prefill + text)
+        attempt.call = attempt.env.step(self.chat.describe_reply(attempt.prefill + text, episode))
 
     def finish(self, episode: Episode, ending: str) -> None:
         attempt, episode.ending = self.attempt_of(episode), ending
@@ -280,6 +321,20 @@ class TextEnvs(RunPart):
 
     def attach(self, run: Run) -> None:
         self.reports.attach(run)
+        if self.args.save_episodes and run.leader:
+            from shared.language.episode_log import EpisodeLog
+
+            self.reports.episode_log = EpisodeLog(run.folder, self.chat, run.iteration)
+
+    def print_score(self, episodes: list[Episode], step: int) -> dict[str, float]:
+        """The result of --eval. With --save-episodes, a model with no run folder is given one."""
+        if self.args.save_episodes and ranks.rank() == 0:
+            from shared.language.episode_log import EpisodeLog
+
+            log = EpisodeLog(make_folder(self.args), self.chat)
+            log.write(episodes, step, "eval")
+            say(f"The episodes are in {log.path}")
+        return print_score(episodes, step)
 
     def end_iteration(self) -> dict[str, int]:
         """The weights have moved, so what is carried over ages. Returns the failures' counts."""

@@ -1,6 +1,8 @@
 """An episode is one token sequence, only ever appended to, and a list of turns. And their batch."""
 
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -28,7 +30,7 @@ class Reply(NamedTuple):
     tokens: list[int]
     log_probs: list[float]  # the sampler's own
     text: str
-    stop: str  # "stop" at a stop token, or "length" at a limit
+    stop: str  # "stop" at a stop token or string, or "length" at a limit
 
 
 class Turn(NamedTuple):
@@ -57,6 +59,9 @@ class Episode:
     transcript: list[tuple[str, str]] = field(default_factory=list)  # role and text, for people
     infos: list[dict[str, Any]] = field(default_factory=list)  # of each turn
     token_turns: list[int] = field(default_factory=list)  # the turn of each sampled token
+    options: dict[str, Any] = field(default_factory=dict)  # tools, stop strings and the like
+    start_info: dict[str, Any] = field(default_factory=dict)  # what its reset gave
+    samples: int | None = None  # of a held-out problem: --eval-samples
 
     @property
     def reward(self) -> float:
@@ -70,6 +75,10 @@ class Episode:
         return [
             Turn(*x) for x in itertools.zip_longest(replies, self.stops, self.rewards, self.infos)
         ]
+
+    def cut_tokens(self) -> list[bool]:
+        cut = {turn for turn, stop in enumerate(self.stops) if stop == "length"}
+        return [turn in cut for turn in self.token_turns]
 
     def next_position(self) -> int:
         return max(self.positions[-1]) + 1 if self.positions else 0
@@ -108,6 +117,7 @@ def stack_episodes(episodes: list[Episode], device: torch.device) -> Batch:
     turn_reward       [N, K]  for its K turns, padded with zeros
     turn              [N, T]  which of them a token belongs to
     mask              [N, T]  false at padding
+    cut               [N, T]  in a reply that a limit ended
     fresh             [N, T]  drawn by the present weights: all tokens, without --max-lag
     sampler_log_prob  [N, T]  as the sampler drew them
     old_log_prob      [N, T]  what ratios are taken against: a copy, which a script may replace
@@ -124,6 +134,7 @@ def stack_episodes(episodes: list[Episode], device: torch.device) -> Batch:
         "turn_reward": padded([e.rewards for e in episodes], torch.float32),
         "turn": padded([e.token_turns for e in episodes], torch.long),
         "mask": mask,
+        "cut": padded([e.cut_tokens() for e in episodes], torch.bool),
         "fresh": mask & (columns >= torch.tensor([e.stale for e in episodes])[:, None]),
         "sampler_log_prob": log_prob,
         "old_log_prob": log_prob.clone(),
@@ -166,3 +177,23 @@ def episode_stats(episodes: list[Episode]) -> dict[str, float]:
     if any(e.success is not None for e in episodes):
         stats["success_rate"] = mean([bool(e.success) for e in episodes])
     return stats
+
+
+def info_stats(episodes: list[Episode]) -> dict[str, float]:
+    """Means of the numbers in `info`, over the turns that have them.
+
+    The parts of a reward, in info["rewards"], are first added up over each episode's turns.
+    """
+    values = defaultdict(list)
+    for episode in episodes:
+        parts: defaultdict[str, float] = defaultdict(float)
+        for info in episode.infos:
+            own = info["rewards"] if isinstance(info.get("rewards"), dict) else {}
+            for name in (name for name, x in own.items() if isinstance(x, int | float)):
+                parts[name] += own[name]
+            for name, x in info.items():
+                if isinstance(x, int | float) and name != "success" and math.isfinite(x):
+                    values[f"info/{name}"].append(x)
+        for name, total in parts.items():
+            values[f"rewards/{name}"].append(total)
+    return {name: sum(x) / len(x) for name, x in sorted(values.items())}

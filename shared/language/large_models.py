@@ -32,6 +32,19 @@ def add_lora(network: Any, rank: int) -> Any:
     return peft.get_peft_model(network, config).eval()
 
 
+def describe_lora(network: Any) -> str:
+    """Experts that are stored as one tensor, not as linear layers, get no adapter."""
+    sizes = {name: weight.numel() for name, weight in network.named_parameters()}
+    adapters = {name: size for name, size in sizes.items() if ".lora_" in name}
+    layers = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in adapters})
+    has_experts = any(".experts." in name for name in sizes)
+    frozen = has_experts and not any(".experts." in name for name in adapters)
+    return (
+        f"LoRA trains {sum(adapters.values()):,} of {sum(sizes.values()):,} parameters, "
+        f"in {', '.join(layers)}.{' The experts stay frozen.' * frozen}"
+    )
+
+
 def narrow_frozen_weights(network: Any, precision: torch.dtype) -> None:
     """Autocast would make the same cast again at every token: it caches only trained weights."""
     for layer in decoder_layers(network):

@@ -9,21 +9,28 @@ from PIL import Image
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from shared.errors import UserError, describe, require
+from shared.errors import UserError, describe, import_extra, require
 from shared.flags import Adjustable, Count, Kwargs, Movable, Positive
-from shared.language.chat import Chat
+from shared.language.chat import Chat, adapter_base
 from shared.language.episodes import Episode
 from shared.language.model import LanguageModel
+from shared.text_envs.contract import checked_options
 from shared.text_envs.messages import images_of, tidy
 
 
 @dataclass
 class ModelFlags:
     model: Movable[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face name, or a folder."""
+    """A Hugging Face name or a folder, of a whole model or of a LoRA adapter."""
     processor_kwargs: Kwargs = field(default_factory=dict)
     """Options for the model's tokenizer or image processor, such as max_pixels=200704."""
     _: KW_ONLY
+    system_prompt: str | None = None
+    """A system message for each problem that has none of its own."""
+    template_kwargs: Kwargs = field(default_factory=dict)
+    """Options for the chat template, such as enable_thinking=false."""
+    stop: list[str] = field(default_factory=list)
+    """A reply also ends with the token that completes one of these strings."""
     max_context: Count | None = None
     """Most tokens in an episode. Default: the model's limit."""
     temperature: Positive = 1.0
@@ -38,15 +45,36 @@ class ModelFlags:
     """Recompute activations in the backward pass, to save memory."""
 
 
+def load_chat(args: ModelFlags) -> Chat:
+    return Chat(
+        args.model,
+        args.processor_kwargs,
+        args.max_context,
+        checked_options(vars(args) | {"tools": ()}),
+    )
+
+
+def load_weights(model: str, vision: bool, dtype: torch.dtype) -> Any:
+    """An adapter is merged into the model that it belongs to."""
+    loader: Any = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+    try:
+        if base := adapter_base(model):
+            peft, network = import_extra("peft", "lora"), load_weights(base, vision, dtype)
+            merged = peft.PeftModel.from_pretrained(network, model).merge_and_unload()
+            return merged.requires_grad_(True)
+        network, report = loader.from_pretrained(model, dtype=dtype, output_loading_info=True)
+    except UserError:
+        raise
+    except Exception as error:  # each file format has its own errors
+        raise UserError(f"Cannot load --model {model} ({describe(error)[:300]}).") from error
+    missing = sorted(report["missing_keys"])
+    require(not missing, f"--model {model} has no weights for {', '.join(missing[:3])}.")
+    return network
+
+
 def load_network(args: ModelFlags, chat: Chat, dtype: torch.dtype) -> Any:
     """The model as published, on the CPU. A vision tower and its connector are frozen."""
-    loader: Any = AutoModelForImageTextToText if chat.vision else AutoModelForCausalLM
-    try:
-        network, report = loader.from_pretrained(args.model, dtype=dtype, output_loading_info=True)
-    except Exception as error:  # each file format has its own errors
-        raise UserError(f"Cannot load --model {args.model} ({describe(error)[:300]}).") from error
-    missing = sorted(report["missing_keys"])
-    require(not missing, f"--model {args.model} has no weights for {', '.join(missing[:3])}.")
+    network = load_weights(args.model, chat.vision, dtype)
     if chat.vision:
         network.requires_grad_(False)
         network.get_decoder().requires_grad_(True)
@@ -73,7 +101,7 @@ def matches_own_forward(model: LanguageModel, chat: Chat, contents: list[Any]) -
 
         inputs = {"input_ids": torch.tensor([episode.tokens[:-1]])}
         if images := images_of(messages):
-            text = {"text": [chat.render(messages)], "add_special_tokens": False}
+            text = {"text": [chat.opening(messages)], "add_special_tokens": False}
             inputs = chat.processor(**text, images=[images], return_tensors="pt")
         inputs = {name: x.to(model.device) for name, x in inputs.items()}
         logits = model.network(**inputs, use_cache=False).logits[0, -1] / model.temperature

@@ -66,6 +66,8 @@ class Policy(RunPart):
         args, network, sharded = self.args, self.model.network, ranks.world_size() > 1
         if args.lora_rank:
             self.lora = large_models.add_lora(network, args.lora_rank)
+            if ranks.rank() == 0:
+                print(large_models.describe_lora(network), flush=True)
             if not sharded:
                 large_models.narrow_frozen_weights(network, self.precision)
         if args.activation_checkpointing:
@@ -195,11 +197,14 @@ class Policy(RunPart):
             x.copy_(shaped_like(x, state["weights"][name]))
 
     def write_model(self, folder: Path) -> bool:
-        self.save_pretrained(folder)
+        self.save_pretrained(folder, adapter=folder.with_name("adapter"))
         return True
 
-    def save_pretrained(self, folder: Path) -> None:
-        """A whole float32 model with its tokenizer, any LoRA weights merged in, and heads.pt."""
+    def save_pretrained(self, folder: Path, adapter: Path | None = None) -> None:
+        """A whole float32 model with its tokenizer, any LoRA weights merged in, and heads.pt.
+
+        Those weights also go to the folder `adapter`, by themselves.
+        """
         weights = self.state_dict()["weights"]
         if ranks.rank() > 0:
             return
@@ -210,6 +215,12 @@ class Policy(RunPart):
             lora = add_lora(network, self.args.lora_rank)
         for name in self.backbone:
             network.get_parameter(name).data = weights.pop(name)
+        if adapter and self.args.lora_rank:
+            base = Path(self.args.model)
+            base_name = str(base.absolute()) if base.exists() else self.args.model
+            lora.peft_config["default"].base_model_name_or_path = base_name
+            with atomic_folder(adapter) as draft:
+                lora.save_pretrained(draft, save_embedding_layers=False)
         with atomic_folder(folder) as draft:
             (lora.merge_and_unload() if self.args.lora_rank else network).save_pretrained(draft)
             self.chat.processor.save_pretrained(draft)

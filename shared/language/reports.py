@@ -4,6 +4,7 @@ import json
 import time
 from collections import Counter
 from contextlib import suppress
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -11,14 +12,14 @@ from tqdm import tqdm
 from shared import ranks
 from shared.checkpoints import atomic_write
 from shared.errors import EnvironmentsGone, UserError
-from shared.language.episodes import Episode, episode_stats
+from shared.language.episodes import Episode, episode_stats, info_stats
 from shared.language.transcripts import Transcripts
 from shared.run import CURRENT, Run
 from shared.text_envs.scheduler import DroppedEpisode, Group
 
 # Of calls, whether or not a retry then succeeded; of replaced environments; and of episodes.
 COUNTS = ["env_start_errors", "env_step_errors", "env_timeouts", "env_restarts"]
-COUNTS += ["env_init_failures", "lost_episodes", "stale_episodes"]
+COUNTS += ["env_init_failures", "lost_episodes", "stale_episodes", "long_prompts"]
 MAX_UNLOGGED = 10_000  # episodes kept for a script that logs seldom, or never
 
 
@@ -33,21 +34,30 @@ def summary(title: str, envs: list[str], total: int) -> str:
     return f"{title}: {len(envs)}/{total} trajectories ({len(envs) / total:.1%}) - by env: {by_env}"
 
 
+def held_out_stats(episodes: list[Episode]) -> dict[str, float]:
+    """Sampled K times each, a problem passes at K if any of its episodes succeeds."""
+    stats = episode_stats(episodes) | info_stats(episodes)
+    if "success_rate" in stats and episodes[0].samples:
+        passed = {episode.problem for episode in episodes if episode.success}
+        stats["pass_at_k"] = len(passed) / len({episode.problem for episode in episodes})
+    return stats
+
+
 def eval_scalars(episodes: list[Episode], prefix: str = "eval/") -> dict[str, float]:
     """Held-out episodes as scalars for the logs. Prints their return."""
     if not episodes:  # all were dropped, as a warning has said
         return {}
-    stats, run = episode_stats(episodes), CURRENT.get()
+    stats, run = held_out_stats(episodes), CURRENT.get()
     when = f"at step {run.iteration + 1}" if run and "initial" not in prefix else "before training"
-    say(f"Held-out return {when}: {stats['episodic_return']:.3f} on {len(episodes)} problems")
-    return {
-        prefix + name: x for name, x in stats.items() if name in ("episodic_return", "success_rate")
-    }
+    count = len({episode.problem for episode in episodes})
+    say(f"Held-out return {when}: {stats['episodic_return']:.3f} on {count} problems")
+    kept = ("episodic_return", "success_rate", "pass_at_k", "rewards", "info")
+    return {prefix + name: x for name, x in stats.items() if name.partition("/")[0] in kept}
 
 
 def print_score(episodes: list[Episode], step: int) -> dict[str, float]:
     """The result of --eval, as one line of JSON."""
-    result = episode_stats(episodes) | {"step": step}
+    result = held_out_stats(episodes) | {"step": step}
     say(json.dumps(result))
     if not CURRENT.get():
         ranks.leave()
@@ -64,7 +74,8 @@ class Reports:
         self.episodes: list[Episode] = []  # all ranks' training episodes in this iteration
         self.unlogged: list[Episode] = []  # the same, since `episode_stats` was last called
         self.skipped = 0  # batches
-        self.scored = False  # whether this iteration has played the held-out problems
+        self.held_out: list[tuple[int, list[Episode]]] = []  # in this iteration, with their steps
+        self.episode_log: Any = None  # with --save-episodes
         self.since = time.perf_counter()  # the start of `unlogged`, moved on by held-out play
 
     def attach(self, run: Run) -> None:
@@ -82,19 +93,27 @@ class Reports:
         self.episodes += episodes
         self.unlogged += episodes
 
-    def add_held_out(self, seconds: float) -> None:
-        self.since, self.scored = self.since + seconds, True
+    def add_held_out(self, groups: list[list[Episode]], seconds: float) -> None:
+        """Played before this iteration's training episodes, they show the last one's weights."""
+        self.since += seconds
+        if self.run:
+            episodes = [episode for group in groups for episode in group]
+            self.held_out.append((self.run.iteration + bool(self.episodes), episodes))
 
     def count_dropped(self, groups: list[Group], stale: bool = False) -> None:
         """The rest of a `stale` group was given up for being later than --max-lag allows."""
         for group in groups:
             name = group.task.name
-            self.counts["lost_episodes", name] += len(group.dropped)
-            self.counts["env_init_failures", name] += sum(not x.started for x in group.dropped)
+            lost = [episode for episode in group.dropped if not episode.skipped]
+            self.counts["lost_episodes", name] += len(lost)
+            self.counts["env_init_failures", name] += sum(not x.started for x in lost)
             if stale:
                 self.counts["stale_episodes", name] += group.size - len(group.dropped)
 
     def print_dropped(self, dropped: list[DroppedEpisode], total: int, title: str) -> None:
+        if envs := [episode.env for episode in dropped if episode.skipped]:
+            say(summary(f"{title} prompts skipped as too long", envs, total))
+        dropped = [episode for episode in dropped if not episode.skipped]
         for started, what in ((False, "init failures"), (True, "failures in mid-episode")):
             if envs := [episode.env for episode in dropped if episode.started == started]:
                 say(summary(f"{title} {what}", envs, total))
@@ -104,6 +123,7 @@ class Reports:
         if not episodes:
             return {}
         row = {f"charts/{name}": value for name, value in episode_stats(episodes).items()}
+        row |= info_stats(episodes)
         tokens, now = sum(len(episode.sampled) for episode in episodes), time.perf_counter()
         row["charts/SPS"], self.since = tokens / (now - self.since), now
         for name in self.envs if len(self.envs) > 1 else ():
@@ -115,15 +135,20 @@ class Reports:
         """Write transcripts. Returns the counts of all ranks, with zero where nothing happened."""
         if (run := self.run) and run.leader and self.episodes:
             sample = self.transcripts.write(run.iteration + 1, self.episodes)
-            if self.scored or run.iteration + 1 in (1, run.iterations):
+            if self.held_out or run.iteration + 1 in (1, run.iterations):
                 say(sample)
+        if run and self.episode_log:
+            played = [(step, episodes, "validation") for step, episodes in self.held_out]
+            played.append((run.iteration + 1, self.episodes, "train"))
+            for step, episodes, split in sorted(played, key=lambda x: (x[0], x[2])):
+                self.episode_log.write(episodes, step, split)
         counts = sum(ranks.gather(self.counts), Counter[tuple[str, str]]())
         scalars = {"generate/skipped_batches": self.skipped}
         for name in COUNTS:
             own = {f"environment/{env}/{name}": counts[name, env] for env in self.envs}
             scalars |= {f"generate/{name}": sum(own.values()), **own}
         self.counts.clear()
-        self.episodes, self.skipped, self.scored = [], 0, False
+        self.episodes, self.skipped, self.held_out = [], 0, []
         self.unlogged = self.unlogged[-MAX_UNLOGGED:]
         return scalars
 

@@ -106,7 +106,7 @@ class TokenSampler:
                 episode = batch[row]
                 tokens[episode].append(token)
                 log_probs[episode].append(log_prob)
-                stopped = token in self.chat.stop_ids
+                stopped = self.chat.has_stopped(tokens[episode], episode.options.get("stop", []))
                 full = len(episode.tokens) + count >= self.chat.max_context
                 if stopped or full or count == max_tokens:
                     finished.append(row)

@@ -32,10 +32,14 @@ MOVED: dict[str, dict[str, str]] = {
     "pi05.run": at("pi05.evaluation", "evaluate")
     | at("pi05.robots", "LOSS_GROWTH CLIPPED_SHARE")
     | at("released.pi05", "*"),
-    "language.answers": at("text_envs.rewards", "*"),
+    "language.answers": at("text_envs.rewards", "*")
+    | at("text_envs.rows", "right_answers")
+    | at("released.answers", "BOXED final_answer"),
     "language.cache": at("released.sampling", "*"),
+    "language.chat": at("language.template", "REPLY"),
     "language.classes": at("text_envs.tasks", "*"),
     "language.data_task": at("text_envs.table_env", "*")
+    | at("text_envs.rows", "PROMPT_COLUMNS attach")
     | {"DataTask": "text_envs.table_env:TableEnv"},
     "language.demo": at("released.language", "showing_info"),
     "language.faults": at("language.reports", "COUNTS summary")

@@ -8,13 +8,16 @@ import json
 import math
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shared.errors import UserError, describe, require
 from shared.text_envs.messages import Message, check_reward, tidy
+
+OPTIONS: dict[str, Any] = {"system_prompt": str, "template_kwargs": dict}
+OPTIONS |= {"tools": list | tuple, "stop": str | list | tuple}
 
 
 @dataclass(eq=False)
@@ -35,6 +38,7 @@ class Outcome(NamedTuple):
     ending: str = ""  # terminated or truncated, if either
     success: bool | None = None
     info: dict[str, Any] = {}  # noqa: RUF012
+    options: dict[str, Any] = {}  # noqa: RUF012  (after a reset: see checked_options)
 
 
 class EnvFailure(Exception):
@@ -67,6 +71,30 @@ def plain_info(info: Any) -> dict[str, Any]:
     return kept
 
 
+def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What a problem asks of the chat template and the sampler, as JSON. Unset ones are dropped."""
+    options = {name: given[name] for name in OPTIONS if given.get(name)}
+    if isinstance(options.get("stop"), str):
+        options["stop"] = [options["stop"]]
+    for name, value in options.items():
+        require(isinstance(value, OPTIONS[name]), f"{name} cannot be {value!r:.80}.")
+    require(all(x and type(x) is str for x in options.get("stop", ())), "stop must be strings.")
+    if "tools" in options:
+        from shared.text_envs.tools import schema_of
+
+        options["tools"] = [schema_of(tool) for tool in options["tools"]]
+    return plain_info(options)
+
+
+def own_options(env: Any) -> dict[str, Any]:
+    """An attribute that has one of the names but another type is the environment's own affair."""
+    found = {name: getattr(env, name, None) for name in OPTIONS}
+    found = {name: x for name, x in found.items() if isinstance(x, OPTIONS[name])}
+    if not all(callable(tool) or isinstance(tool, dict) for tool in found.get("tools", ())):
+        del found["tools"]
+    return checked_options(found)
+
+
 class CheckedEnv:
     def __init__(self) -> None:
         self.name = ""
@@ -93,7 +121,8 @@ class CheckedEnv:
             isinstance(result, tuple) and len(result) == 2 and result[0],
             f"{self.name}: reset must return (messages, info), with at least one message.",
         )
-        return Outcome(*self.observed(result[0]), info=plain_info(result[1]))
+        info, options = plain_info(result[1]), own_options(self.env)
+        return Outcome(*self.observed(result[0]), info=info, options=options)
 
     def step(self, reply: str) -> Outcome:
         result = self.env.step(reply)

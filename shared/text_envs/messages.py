@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,25 @@ from shared.errors import UserError, import_extra, require
 Message = dict[str, Any]
 
 
+class ReplyText(str):
+    """What `step` and a reward get: the reply's text with its prefill, and how it came about."""
+
+    token_ids: Sequence[int] = ()  # that were sampled
+    cut = False  # by --max-new-tokens or the context, before the model had ended it
+    lead = ""  # the last few characters that the template wrote before it
+    calls: Sequence[dict[str, Any]] | None = ()  # None if the model's format for them is unknown
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Each has `name` and `arguments`. One that cannot be read has an empty name."""
+        require(
+            self.calls is not None,
+            "This model's format for tool calls is unknown. Give its tokenizer_config.json a "
+            "response_template, as transformers' guide to response parsing shows.",
+        )
+        return list(self.calls or ())
+
+
 def tidy(messages: Any) -> list[Message]:
     """Check an environment's messages. Gives each a content list, with its images loaded."""
     shape = 'Messages must be a list like [{"role": "user", "content": "..."}], not '
@@ -20,6 +40,8 @@ def tidy(messages: Any) -> list[Message]:
     tidied = []
     for message in messages:
         content = message.get("content") if isinstance(message, dict) else None
+        if content is None and isinstance(message, dict) and message.get("tool_calls"):
+            content = ""
         if not isinstance(content, str | list) or not isinstance(message.get("role"), str):
             raise UserError(f"{shape}[{message!r:.80}].")
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -1,41 +1,57 @@
-"""The default reward: find a reply's final answer and compare it with the row's."""
+"""The default reward: find a reply's final answer, and compare it with the row's."""
 
-import json
 import re
 import unicodedata
+from collections.abc import Mapping
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
-from shared.text_envs.tables import Row
+from shared.text_envs.rows import answers_of
 
+LONGEST = 500  # characters of a final answer, and of the end of a reply in which one is sought
+THOUGHTS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
+THOUGHTS |= {"<|channel>thought": "<channel|>", "<|channel|>analysis": "final<|message|>"}
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+NO_UNITS = r"(?:squared|cubed|factorial|pi|dozens?|halves|thirds?|quarters?|fifths?|tenths?|or|and)"
 DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3})?"
 NUMBER = rf"(?:(?<![\w)])-)?\$?{DECIMAL}(?:/\d+)?"
-BOXED = r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
+SUPERSCRIPTS = "\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b"
 TYPOGRAPHY = {  # pattern: what it stands for
-    r"[\u00b2\u00b3]": "",  # as in square metres
-    r"\u2212": "-",
-    r"\\[dt]?frac\{(\d+)\}\{(\d+)\}": r"\1/\2",
-    r"\\(?:text|textbf|mathrm)\{([^{}]*)\}": r"\1",
+    r"(?<=[a-z]m)[\u00b2\u00b3]|(?<=\bm)[\u00b2\u00b3]": "",  # as in square metres
+    rf"([{SUPERSCRIPTS}]+)": r"^{\1}",
+    r"(?<=\d)([\u00bc-\u00be\u2150-\u215e])": r" \1",  # a mixed number
+    r"\u221a(\d+|[a-z])": r"\\sqrt{\1}",
+    r"\u03c0": r"\\pi ",
+    r"\u00d7": r"\\times ",
+    r"[\u2212\u2013]": "-",
+    r"\u00b0|\^\{?\\circ\}?(?!\})": "",
+    r"(?<![\d.])(?<!\d )\\[dt]?frac\{(\d+)\}\{(\d+)\}(?=\W*$)(?![)}\]^])": r"\1/\2",
+    r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}": r" \1",
     r"\\([$%])": r"\1",
-    r"\{,\}": ",",
+    r"[\u20ac\u00a3\u00a5]": "$",
+    r"\{,\}|,\\! *": ",",
     r"\\[!,]": "",
 }
 
 
 def ordinary(value: Any) -> str:
+    """In plain characters and the plainest LaTeX."""
     text = str(value)
     for pattern, meaning in TYPOGRAPHY.items():
         text = re.sub(pattern, meaning, text)
-    return unicodedata.normalize("NFKC", text).replace("\u2044", "/")
+    return unicodedata.normalize("NFKC", text).replace("\u2044", "/").replace("\u2212", "-").strip()
 
 
 def as_number(text: str, units: bool = False) -> Fraction | None:
-    """The number that `text` is. With `units`, words may follow it."""
-    tail = r"(?: +[^\W\d][^\d]*)?" if units else ""
+    """The number that `text` is, such as $1,200 or 4 million. With `units`, words may follow."""
+    scale = rf"(?: +({'|'.join(SCALES)})s?\b)?"
+    tail = rf"(?: +(?!{NO_UNITS}\b)(?:[^\W\d]{{2,}}|[gms])(?:[ ./-]+[^\W\d]+)*)?" if units else ""
+    text = re.sub(r"(?<=\d) (?=\d{3}(?![\d/]))", ",", text.strip().rstrip("."))
     with suppress(ValueError, ZeroDivisionError):
-        if found := re.fullmatch(f"({NUMBER})%?{tail}", text.strip().rstrip(".")):
-            return Fraction(re.sub("[,$]", "", found[1]))
+        if found := re.fullmatch(rf"\$?({NUMBER})(?: ?%)?{scale}{tail}", text, re.IGNORECASE):
+            power = SCALES[found[2].lower()] if found[2] else 0
+            return Fraction(re.sub("[,$]", "", found[1])) * 10**power
     return None
 
 
@@ -43,36 +59,124 @@ def plain(text: str) -> str:
     return " ".join(text.casefold().split()).strip(" .!:*$\"'")
 
 
-def final_answer(reply: str) -> tuple[str, Fraction | None]:
-    """As words, and as a number if it has one."""
-    if boxed := re.findall(BOXED, reply):
-        return plain(boxed[-1]), as_number(boxed[-1], units=True)
+# ---- Finding the final answer ----
+
+
+def after_thinking(reply: str) -> str:
+    """Nothing, if a thought was never closed."""
+    lead = getattr(reply, "lead", "").rstrip()  # some templates open the thought themselves
+    for opening, closing in THOUGHTS.items():
+        reply = (opening + reply if lead.endswith(opening) else reply).rpartition(closing)[2]
+        if opening in reply:
+            return ""
+    return reply
+
+
+def last_boxed(text: str) -> str | None:
+    """None if there is no \\boxed{}, and nothing if the last is not closed."""
+    _, found, rest = text.replace("\\fbox", "\\boxed").rpartition("\\boxed")
+    if not (found and rest.lstrip().startswith("{")):
+        return None
+    depth = 0
+    for brace in re.finditer(r"\\.|[{}]", rest[: LONGEST + 2]):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return rest[: brace.start()].lstrip()[1:]
+    return ""
+
+
+def stated_answer(reply: str) -> tuple[str, str]:
+    """The part of a reply that gives its answer, and where in that: whole, start or end."""
+    _, tagged, inside = reply.rpartition("</answer>")[0].rpartition("<answer>")
+    reply = inside if tagged else reply
+    if (boxed := last_boxed(reply)) is not None:
+        return boxed, "whole"
     # GSM8K's marker is followed by a number or ends the reply. Any other #### is a heading.
-    if marked := re.findall(rf"#### *((?>{NUMBER}))(?!\. *\w)|#### *([^\n]*)\s*\Z", reply):
-        final = "".join(marked[-1])
-        numbers = re.findall(NUMBER, final)[:1]
-    else:
-        final, numbers = reply, re.findall(NUMBER, reply)[-1:]
-    words = plain(re.split("(?i)answer is|answer:", final)[-1])
-    return words, as_number(numbers[0]) if numbers else None
+    _, marked, rest = reply.rstrip().rpartition("####")
+    if marked and ("\n" not in rest or re.match(rf" *(?>{NUMBER})(?!\. *\w)", rest[:LONGEST])):
+        return rest.partition("\n")[0][:LONGEST], "start"
+    *said, rest = re.split(r"(?i)answer is:?|answer\W{0,3}:", reply.rstrip()[-LONGEST:])
+    return rest, "start" if said else "whole" if tagged else "end"
 
 
-def right_answers(answer: Any) -> list[Any]:
-    with suppress(ValueError, TypeError):  # CSV holds a list of answers as JSON
-        listed = json.loads(answer)
-        if isinstance(listed, list) and all(isinstance(item, str) for item in listed):
-            return listed
-    return answer if isinstance(answer, list) else [answer]
+def formulas(text: str) -> list[str]:
+    """Each number or formula in running text, with whatever changes its value."""
+    fenced = r"\\\((.+?)\\\)|\\\[(.+?)\\\]|\$\$?(?![\d,.]+ +[a-z]{2})([^$]+)\$(?!\d)"
+    word = r"[^\s$]*(?:\$?\d|\\[a-z])[^\s$]*"
+    joined = rf"{word}(?:(?: *(?:[-+*/^=]|\\times|\\cdot) +| (?=\d+/\d|\\|\d{{3}}\b)){word})*"
+    modifier = rf"(?: (?:{'|'.join(SCALES)}|{NO_UNITS})\b(?<!or)(?<!and))?"
+    found = []
+    for match in re.finditer(rf"(?s){fenced}|({joined}{modifier})", text):
+        formula = next(filter(None, match.groups())).strip("*_`\"'").rstrip(".,;:?!*")
+        formula = formula.rpartition("=")[2].strip()
+        if formula.count("(") != formula.count(")") or re.fullmatch(rf"\({NUMBER}\)", formula):
+            formula = formula.strip("()")
+        if re.search(r"[\d\\]", formula):
+            found.append(re.sub(r"^\d+-(?=\d+$)", "", formula))  # pages 3-5 end at 5
+    return found
 
 
-def matches_answer(reply: str, row: Row) -> float:
-    """1 if the reply's final answer is the row's `answer`, else 0."""
-    words, number = final_answer(ordinary(reply))
-    for answer in right_answers(row["answer"]):
-        expected = ordinary(answer).rpartition("####")[2]
-        value = as_number(expected)
-        if value is None:  # a comma that cannot be separating thousands is a decimal comma
-            value = as_number(expected.replace(",", ".", 1))
-        if words == plain(expected) or (value is not None and value == number):
-            return 1.0
-    return 0.0
+# ---- Comparing it ----
+
+
+def chosen_letter(text: str) -> str | None:
+    """Of B, (B), B) Lyon or option B."""
+    form = r"(?:option |choice )?(?:\(([a-z])\)|([a-z])(?:$|[.):]))(?!.*\(?\b[a-z]\))(?: .*)?"
+    found = re.fullmatch(form, plain(text.replace("*", "")))
+    return (found[1] or found[2]) if found else None
+
+
+def is_words(text: str) -> bool:
+    return bool(re.search(r"[^\W\d]{2}", text)) and not re.search(
+        r"[\\^=+*/<>]|^\W*\d+\W*\w$", text
+    )
+
+
+def same_maths(expected: str, given: str) -> bool:
+    given = re.sub(r"(?s)^(?:\$+|\\[(\[])(.*?)(?:\$+|\\[)\]])\.?$", r"\1", given.strip())
+    one, other = as_number(expected, units=True), as_number(given, units=True)
+    if one is not None and other is not None:
+        if ("%" in expected) != ("%" in given) and other == (
+            one / 100 if "%" in expected else one * 100
+        ):
+            return True
+        recurs = ("/" in expected) != ("/" in given) and "." in expected + given
+        return one == other or (recurs and abs(one - other) < abs(one) * 2e-6)
+    if not given or "".join(given.split()) == "".join(expected.split()):
+        return bool(given)
+    from shared.text_envs.maths import same_value
+
+    return same_value(as_latex(expected, one), as_latex(given, other))
+
+
+def as_latex(text: str, number: Fraction | None) -> str:
+    """Mixed numbers are written out, and words made symbols, which math-verify would drop."""
+    if number is not None and not re.fullmatch(r"-?\d*\.\d+", text):
+        return str(number)
+    text = re.sub(r"(?<![\d^_])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", text)
+    return re.sub(rf" (?!or|and)(?:{'|'.join(SCALES)}|{NO_UNITS})\b", " \\\\cdot Q", text)
+
+
+def is_right(answer: str, stated: str, mark: str) -> bool:
+    answer = answer.rpartition("####")[2]
+    expected = ordinary(last_boxed(answer) or answer)
+    expected = expected[1:-1] if re.fullmatch(r"\$[^$]+\$", expected) else expected
+    if re.fullmatch(r"\(?[A-Za-z]\)?", expected):
+        return chosen_letter(stated.strip().partition("\n")[0]) == chosen_letter(expected)
+    if is_words(expected) and as_number(expected, units=True) is None:
+        if plain(expected) == plain(stated if mark == "end" else stated.strip().partition("\n")[0]):
+            return True
+        if not re.search(r"\d", expected):
+            return False
+    # Unmarked text that has no sentence in it is a formula as a whole, spaces and all.
+    is_prose = re.search(r"(?<![\\\w])[^\W\d]{2,}|\n", stated.strip())
+    if not is_prose or (mark == "whole" and not re.match(r"\s*[^\W\d]{2,} ", stated)):
+        return same_maths(expected, stated.strip(" \n*").removesuffix("."))
+    found = formulas(stated)
+    return bool(found) and same_maths(expected, found[0 if mark == "start" else -1])
+
+
+def matches_answer(reply: str, row: Mapping[str, Any]) -> float:
+    """1 if the reply's final answer is the row's `answer`, or one of its list. Else 0."""
+    stated, mark = stated_answer(after_thinking(reply))
+    return float(any(is_right(answer, ordinary(stated), mark) for answer in answers_of(row)))

@@ -25,6 +25,7 @@ class DroppedEpisode:
     env: str
     started: bool  # on the last attempt
     error: str
+    skipped: bool = False  # nothing failed: --skip-long-prompts left it out
 
 
 @dataclass(eq=False)

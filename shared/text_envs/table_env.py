@@ -1,25 +1,23 @@
-"""`--data FILE`: a one-turn environment made from a table of questions and a reward function."""
+"""`--data`: an environment made from a table of questions, reward functions and maybe tools."""
 
 import functools
 import hashlib
-import io
-import json
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from PIL import Image
+from tqdm import tqdm
 
 from shared.errors import UserError, describe, require
-from shared.text_envs.contract import Task
-from shared.text_envs.messages import Message, check_reward, images_of, tidy
-from shared.text_envs.rewards import matches_answer
+from shared.text_envs import rows as layout
+from shared.text_envs.contract import Task, checked_options
+from shared.text_envs.messages import Message, ReplyText, images_of
+from shared.text_envs.reward_functions import DEFAULT, RewardFunction, total_reward
+from shared.text_envs.rows import COLUMNS, Columns, fields_of, messages_of
 from shared.text_envs.tables import Row, read_rows
-from shared.text_envs.tasks import Problems, find
-
-PROMPT_COLUMNS = ("messages", "prompt", "question")
+from shared.text_envs.tasks import DataFlags, Problems, find
+from shared.text_envs.tools import run_tools, schema_of
 
 
 class Chat(Protocol):
@@ -27,81 +25,98 @@ class Chat(Protocol):
 
     max_context: int
 
-    def render(self, messages: list[Message]) -> str: ...
+    def opening(self, messages: list[Message], options: dict[str, Any]) -> str: ...
 
-    def prompt(self, messages: list[Message], prefill: str) -> Any: ...
-
-
-def attach(images: list[Any], messages: list[Message]) -> None:
-    """Images fill the messages' empty image parts. The rest open the first user message."""
-    left = list(images)
-    for message in messages:
-        if isinstance(message.get("content"), list):
-            message["content"] = [dict(part) for part in message["content"]]
-            for part in message["content"]:
-                if left and {key for key, value in part.items() if value} == {"type"}:
-                    part["image"] = left.pop(0)
-    if left:
-        first = next((m for m in messages if m.get("role") == "user"), messages[-1])
-        own = first["content"]
-        own = [{"type": "text", "text": own}] if isinstance(own, str) else own
-        first["content"] = [{"type": "image", "image": image} for image in left] + own
+    def prompt(self, messages: list[Message], prefill: str, options: dict[str, Any]) -> Any: ...
 
 
-def messages_of(row: Row, folder: Path) -> list[Message]:
-    """A row's prompt. Images are found relative to `folder`, the data file's."""
-
-    def find(image: Any) -> Any:
-        if isinstance(image, dict):  # as the datasets library writes them to Parquet
-            return Image.open(io.BytesIO(image["bytes"])) if image.get("bytes") else image["path"]
-        return str(folder / image) if isinstance(image, str) and "://" not in image else image
-
-    column = next((name for name in PROMPT_COLUMNS if row.get(name) not in (None, "")), None)
-    require(column, f"no question, prompt or messages. Its columns: {', '.join(row)}.")
-    prompt = row[str(column)]
-    if isinstance(prompt, str) and (column == "messages" or re.match(r'\[\s*\{\s*"', prompt)):
-        prompt = json.loads(prompt)
-    if isinstance(prompt, str | int | float):
-        prompt = [{"role": "user", "content": str(prompt)}]
-    require(isinstance(prompt, list) and prompt, f"{column} must be text or a list of messages.")
-    messages = [{k.lower(): v for k, v in m.items() if v is not None} for m in prompt]
-    images = row.get("images") or row.get("image") or []
-    attach(images if isinstance(images, list) else [images], messages)
-    for message in messages:
-        if isinstance(message.get("content"), list):
-            message["content"] = [
-                {k: find(v) if k in ("image", "path") else v for k, v in part.items()}
-                for part in message["content"]
-            ]
-    messages = tidy(messages)
-    require(messages[-1]["role"] != "assistant", "the messages end with the assistant's answer.")
-    return messages
+def options_for(fields: dict[str, Any], tools: Sequence[Callable]) -> dict[str, Any]:
+    """A row's options. Its `tools` may name some of --tools, and otherwise it has them all."""
+    options, known = layout.options_of(fields), {tool.__name__: tool for tool in tools}
+    listed = options.get("tools", list(known))
+    listed = listed if isinstance(listed, list) else [listed]
+    options["tools"] = [known.get(x, layout.decoded(x)) if type(x) is str else x for x in listed]
+    unknown = [x for x in options["tools"] if isinstance(x, str)]
+    require(not unknown, f"its tool {unknown!r:.80} is no JSON schema, and is not in --tools.")
+    return checked_options(options)
 
 
-def load_problems(file: str, chat: Chat, prefill: str, needs_answer: bool) -> list[Row]:
-    """Read a file and check every row, so that no mistake waits until mid-run to show."""
-    rows = read_rows(file, PROMPT_COLUMNS)
-    for row in rows:
-        try:
-            messages = messages_of(row, Path(file).parent)
-            require(
-                not needs_answer or repr(row.get("answer")) not in ("None", "''", "[]", "nan"),
-                "no answer for the default reward to check. Add one, or pass --reward.",
-            )
+class Measure:
+    """Finds the prompts that are too long, while rendering few of the others."""
+
+    def __init__(
+        self, chat: Chat, prefill: str, folder: Path, columns: Columns, tools: list
+    ) -> None:
+        self.chat, self.prefill, self.folder = chat, prefill, folder
+        self.columns, self.tools = columns, tools
+        self.frames: dict[Any, int] = {}  # the template's own bytes, for each shape of prompt
+
+    def excess(self, row: Row, fields: dict[str, Any]) -> int:
+        """The prompt's tokens if they do not fit, and else 0."""
+        messages, shape, size = layout.chat_of(fields.get("prompt", [])), None, 0
+        is_plain = all(len(m) == 2 and type(m.get("content")) is str for m in messages)
+        if is_plain and "images" not in fields:
+            system = str(fields.get("system_prompt", ""))
+            others = [fields.get(name) for name in ("tools", "template_kwargs", "stop")]
+            shape = (*(m.get("role") for m in messages), bool(system), repr(others))
+            size = len("".join([system, *(m["content"] for m in messages)]).encode())
             # A token covers at least a byte, so most rows need no encoding to be known to fit.
-            size = len(chat.render(messages).encode() + prefill.encode()) + 8
-            if size >= chat.max_context or images_of(messages):
-                length = len(chat.prompt(messages, prefill).tokens)
-                require(
-                    length < chat.max_context,
-                    f"the prompt has {length} tokens, and the context holds {chat.max_context}. "
-                    "Shorten it, or see --max-context.",
-                )
+            if self.frames.get(shape, np.inf) + size < self.chat.max_context:
+                return 0
+
+        messages, options = (
+            messages_of(row, self.folder, self.columns),
+            options_for(fields, self.tools),
+        )
+        whole = len((self.chat.opening(messages, options) + self.prefill).encode()) + 8
+        if shape:
+            self.frames[shape] = max(self.frames.get(shape, 0), whole - size)
+        if whole < self.chat.max_context and not images_of(messages):
+            return 0
+        length = len(self.chat.prompt(messages, self.prefill, options).tokens)
+        return length if length >= self.chat.max_context else 0
+
+
+def load_problems(
+    file: str,
+    chat: Chat,
+    prefill: str,
+    needs_answer: bool,
+    flags: DataFlags | None = None,
+    split: str = "train",
+) -> list[Row]:
+    """Read and check every row, so that no mistake waits until mid-run to show."""
+    flags = flags or DataFlags()
+    columns, tools = layout.columns_with(flags.columns), [find(x, "--tools") for x in flags.tools]
+    rows = read_rows(file, columns["prompt"], split)
+    for name, column in flags.columns.items():
+        named = {name: (str(column).lower(),)}
+        found = any(fields_of(row, named) for row in rows)
+        require(found, f"{file} has no column {column}. Its columns: {', '.join(rows[0])}.")
+    measure, kept, answers = Measure(chat, prefill, Path(file).parent, columns, tools), [], []
+    for row in tqdm(rows, f"Checking {file}", unit=" rows", delay=1, mininterval=1):
+        try:
+            length = measure.excess(row, fields := fields_of(row, columns))
+            if needs_answer:
+                layout.check_answer(fields.get("answer"))
+            require(
+                not length or flags.skip_long_prompts,
+                f"the prompt has {length} tokens, and the context holds {chat.max_context}. "
+                "Shorten it, or see --max-context and --skip-long-prompts.",
+            )
         except UserError as error:
             raise UserError(f"{row.where}: {error}") from error
-        except (AttributeError, KeyError, OSError, ValueError) as error:
+        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
             raise UserError(f"{row.where}: unreadable prompt ({describe(error)}).") from error
-    return rows
+        if not length:
+            kept.append(row)
+            answers.append(fields.get("answer"))
+    if len(kept) < len(rows):
+        print(f"{file}: skipped {len(rows) - len(kept):,} of {len(rows):,} rows as too long.")
+    require(kept, f"No prompt in {file} fits the context of {chat.max_context} tokens.")
+    if separator := kept[0].separator:
+        layout.settle_decimal_mark(kept, list(map(str, answers)), separator, needs_answer)
+    return kept
 
 
 @functools.lru_cache(maxsize=4)
@@ -114,31 +129,58 @@ class TableEnv:
 
     max_turns = 1
 
-    def __init__(self, file: str, rows: list[Row], reward: Callable, first_seed: int) -> None:
-        self.folder, self.rows = Path(file).parent, rows
-        self.reward, self.first_seed = reward, first_seed
+    def __init__(
+        self,
+        file: str,
+        rows: list[Row],
+        reward: Callable | list[RewardFunction],
+        first_seed: int,
+        columns: Columns = COLUMNS,
+        functions: Sequence[Callable] = (),
+    ) -> None:
+        """`functions` are those of --tools."""
+        self.folder, self.rows, self.first_seed = Path(file).parent, rows, first_seed
+        self.columns, self.functions = columns, functions
+        self.rewards = [RewardFunction("reward", reward)] if callable(reward) else reward
 
     def reset(self, *, seed: int) -> tuple[list[Message], dict[str, Any]]:
         epoch, index = divmod(seed - self.first_seed, len(self.rows))
-        self.row = self.rows[epoch_order(self.first_seed, epoch, len(self.rows))[index]]
-        return messages_of(self.row, self.folder), {}
+        row = self.rows[epoch_order(self.first_seed, epoch, len(self.rows))[index]]
+        self.row, fields = for_rewards(row, self.columns), fields_of(row, self.columns)
+        vars(self).update(dict.fromkeys(layout.OPTIONS), **options_for(fields, self.functions))
+        return messages_of(row, self.folder, self.columns), {"source": row.where, "row": row}
 
     def step(self, reply: str) -> tuple[list[Message], float, bool, bool, dict[str, Any]]:
-        where = self.row.where
-        try:
-            reward = self.reward(reply, Row(self.row, where))
-        except Exception as error:
-            raise UserError(f"{where}: the reward function raised {describe(error)}") from error
-        reward = check_reward(reward, f"{where}: the reward function")
-        info = {"success": reward == 1} if self.reward is matches_answer else {}
+        reply = reply if isinstance(reply, ReplyText) else ReplyText(reply)
+        if self.functions and reply.tool_calls:
+            offered = [schema["function"]["name"] for schema in vars(self)["tools"]]
+            functions = [x for x in self.functions if x.__name__ in offered]
+            return run_tools(functions, reply), 0.0, False, False, {}
+        reward, info = total_reward(self.rewards, reply, self.row)
         return [], reward, True, False, info
 
 
+def for_rewards(row: Row, columns: Columns) -> Row:
+    """A copy that has its `answer` under that name, and its `prompt` if no usual column does."""
+    fields, row = fields_of(row, columns), Row(row, row.where, row.decimal_mark)
+    if "answer" in fields:
+        row[row.spelled("answer")] = fields["answer"]
+    if "prompt" not in fields_of(row):
+        row["prompt"] = fields["prompt"]
+    return row
+
+
 def table_problems(
-    file: str, split: str, reward: str | None, first_seed: int, chat: Chat, prefill: str
+    file: str, split: str, flags: DataFlags, first_seed: int, chat: Chat
 ) -> Problems:
-    """`reward` is module:function, or None for the default one."""
-    function = find(reward, "--reward") if reward else matches_answer
-    rows = load_problems(file, chat, prefill, needs_answer=not reward)
-    task = Task("data", split, functools.partial(TableEnv, file, rows, function, first_seed))
-    return Problems([task], first_seed, len(rows), hashlib.sha256(ascii(rows).encode()).hexdigest())
+    paths = [flags.reward] if isinstance(flags.reward, str) else flags.reward or [DEFAULT]
+    rewards, tools = list(map(RewardFunction, paths)), [find(x, "--tools") for x in flags.tools]
+    for tool in tools:
+        schema_of(tool)
+    rows = load_problems(file, chat, flags.prefill or "", DEFAULT in paths, flags, split)
+    columns = layout.columns_with(flags.columns)
+    for reward in rewards:
+        reward.bind(ReplyText(), for_rewards(rows[0], columns))
+    make = functools.partial(TableEnv, file, rows, rewards, first_seed, columns, tools)
+    identity = hashlib.sha256(ascii(rows).encode()).hexdigest()
+    return Problems([Task("data", split, make)], first_seed, len(rows), identity)

@@ -2,9 +2,12 @@
 
 import codecs
 import csv
+import glob
+import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,9 +20,11 @@ Records = Iterator[tuple[str, Any]]  # where in the file, and what stands there
 class Row(dict[str, Any]):
     """A row whose column names ignore letter case and the spaces around them."""
 
-    def __init__(self, values: Any = (), where: str = "") -> None:
-        super().__init__((str(name).strip(), value) for name, value in dict(values).items())
-        self.where = where
+    separator = ""  # of its file, if that is CSV
+
+    def __init__(self, values: Any = (), where: str = "", decimal_mark: str = "") -> None:
+        super().__init__({str(name).strip(): value for name, value in dict(values).items()})
+        self.where, self.decimal_mark = where, decimal_mark
 
     def spelled(self, name: Any) -> Any:
         if super().__contains__(name):
@@ -103,16 +108,18 @@ def csv_records(text: str, path: Path, expected: tuple[str, ...]) -> Records:
                     f"Put quotes around text that contains {separator!r}.",
                 )
                 padded = zip(names, cells + [""] * len(names), strict=False)
-                yield f"line {line}", {name: cell for name, cell in padded if name}
+                row = Row({name: cell for name, cell in padded if name})
+                row.separator = separator
+                yield f"line {line}", row
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: broken quotes ({error}).") from error
 
 
-def parquet_records(path: Path) -> Records:
+def parquet_records(path: Path, raw: bytes | None = None) -> Records:
     parquet = import_extra("pyarrow.parquet", "parquet")
     try:
-        rows = parquet.read_table(path).to_pylist()
+        rows = parquet.read_table(io.BytesIO(raw) if raw else path).to_pylist()
     except (OSError, ValueError) as error:
         raise UserError(f"{path} is not a whole Parquet file ({describe(error)}).") from error
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
@@ -126,26 +133,42 @@ def from_exchange(record: Any) -> Any:
     return record
 
 
-def read_rows(file: str, expected: tuple[str, ...]) -> list[Row]:
-    """`expected` names the columns, in lower case, of which a table has at least one."""
-    path = Path(file)
+def file_records(path: Path, expected: tuple[str, ...]) -> Records:
     try:
         raw = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+        raw = gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
     if raw.startswith(b"PAR1"):
-        records = parquet_records(path)
+        return parquet_records(path, raw)
+    text, suffix = decode(raw, path), Path(path.name.lower().removesuffix(".gz")).suffix
+    require(text.strip(), f"{path} is empty.")
+    table = suffix in (".csv", ".tsv") or text.lstrip()[0] not in "[{"
+    is_json = suffix in (".json", ".jsonl") or not table
+    return json_records(text, path) if is_json else csv_records(text, path, expected)
+
+
+def read_rows(file: str, expected: tuple[str, ...], split: str = "train") -> list[Row]:
+    """From a file, a pattern of files, or a data set, of which `split` may choose a part.
+
+    `expected` names the columns, in lower case, of which a table has at least one.
+    """
+    from shared.text_envs.datasets import dataset_records, is_dataset
+
+    sources: dict[str, Records]
+    if not Path(file).is_file() and is_dataset(file):
+        numbered = enumerate(dataset_records(file, split), 1)
+        sources = {file: ((f"row {number}", record) for number, record in numbered)}
     else:
-        text = decode(raw, path)
-        require(text.strip(), f"{file} is empty.")
-        table = path.suffix.lower() in (".csv", ".tsv") or text.lstrip()[0] not in "[{"
-        is_json = path.suffix.lower() in (".json", ".jsonl") or not table
-        records = json_records(text, path) if is_json else csv_records(text, path, expected)
+        names = [file] if Path(file).exists() else sorted(glob.glob(file)) or [file]
+        sources = {name: file_records(Path(name), expected) for name in names}
     rows = []
-    for where, record in records:
-        record = from_exchange(record)
-        require(isinstance(record, dict), f"{file}, {where}: a row must be a JSON object.")
-        if any(value not in (None, "") for value in record.values()):
-            rows.append(Row(record, f"{file}, {where}"))
+    for name, records in sources.items():
+        for where, record in records:
+            record = from_exchange(record)
+            require(isinstance(record, dict), f"{name}, {where}: a row must be a JSON object.")
+            if any(value not in (None, "") for value in record.values()):
+                rows.append(record if isinstance(record, Row) else Row(record))
+                rows[-1].where = f"{name}, {where}"
     require(rows, f"{file} has no rows.")
     return rows

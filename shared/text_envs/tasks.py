@@ -8,13 +8,26 @@ import inspect
 import json
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import tyro
 
 from shared.errors import UserError, import_user_module, require
 from shared.flags import Kwargs, Movable
 from shared.text_envs.contract import Task
 
 LIMITS = {"max_new_tokens": 256, "max_turns": 8}  # where neither a flag nor the task says
+
+OneOrMore = Annotated[
+    str | list[str] | None,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*",
+        metavar="NAME ...",
+        instance_from_str=lambda x: None if x in ([], ["None"]) else x[0] if len(x) == 1 else x,
+        is_instance=lambda value: isinstance(value, str | list | None),
+        str_from_instance=lambda value: value if isinstance(value, list) else [str(value)],
+    ),
+]
 
 
 @dataclass
@@ -24,10 +37,25 @@ class TaskFlags:
     env_kwargs: Kwargs = field(default_factory=dict)
     """Options for the environments, as key=value pairs or a JSON object."""
     data: Movable[str | None] = None
-    """A JSON Lines, JSON, CSV, TSV or Parquet file of problems, or the data of an --env."""
+    """A file of problems, a data set as NAME[:CONFIG][@SPLIT], or the data of an --env."""
     _: KW_ONLY
     eval_data: Movable[str | None] = None
     """Held-out problems, in the form of --data."""
+
+
+@dataclass
+class DataFlags:
+    reward: OneOrMore = None
+    """Functions to add up, each as module:function, or `answer`, which alone is the default."""
+    prefill: str | None = None
+    """Text that starts each reply. Default: the task's own, if it has one."""
+    _: KW_ONLY
+    columns: Kwargs = field(default_factory=dict)
+    """Where the columns of --data have other names, such as prompt=body answer=meta.gold."""
+    tools: list[str] = field(default_factory=list)
+    """Functions that the model may call on the problems of --data, each as module:function."""
+    skip_long_prompts: bool = False
+    """Leave out and count the problems whose prompt does not fit, instead of stopping."""
 
 
 @dataclass
@@ -140,6 +168,9 @@ def data_identity(data: str | None) -> str:
 def catalogue(args: TaskFlags) -> dict[str, Any]:
     """All that a trainer needs to know of its classes. A server sends this in place of them."""
     classes = {name: find_class(name) for name in args.env}
+    for name, options in class_options(args, "train").items() if classes else ():
+        if hasattr(classes[name], "build_caches"):  # slow work that all instances will share
+            classes[name].build_caches(**options)
     if args.eval_data or args.env_kwargs.get("holdout") == 0:  # the agents then hold nothing out
         held_out = bool(args.eval_data)
     else:  # with no data to use up, other seeds are other problems

@@ -4,6 +4,7 @@ import math
 import queue
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from shared.flags import Adjustable, Count, Seconds, Whole
 from shared.text_envs.contract import CheckedEnv, Outcome, Task
+from shared.text_envs.signal_use import noting_signals
 from shared.text_envs.tasks import TaskFlags
 
 if TYPE_CHECKING:
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
 
 OPENING_FACTOR = 5  # making an environment may take this many --env-timeouts,
 MIN_OPENING_SECONDS = 30  # or this long, since a worker has to start Python first
+HIDDEN_SIGNALS = (
+    "An environment uses signals, as math-verify does, and they fail on a thread. Its rewards may "
+    "be wrong. Pass --env-workers N, or set heavy = True in its class."
+)
 
 
 @dataclass(kw_only=True)
@@ -65,7 +71,11 @@ class EnvThread:
 
     def run(self, future: Future, call: Callable[[], Outcome]) -> None:
         try:
-            future.set_result(call())
+            with noting_signals() as uses:
+                outcome = call()
+            if uses:
+                warnings.warn(HIDDEN_SIGNALS, stacklevel=1)
+            future.set_result(outcome)
         except (Exception, SystemExit) as error:
             future.set_exception(error)
 

@@ -13,7 +13,8 @@ from websockets.exceptions import ConnectionClosed
 
 from shared.errors import UserError, printable
 from shared.remote.wire import BadMessage, array, expect, field, pack, unpack
-from shared.text_envs.contract import EnvFailure, Misconfigured, Outcome, Task
+from shared.text_envs.contract import EnvFailure, Misconfigured, Outcome, Task, checked_options
+from shared.text_envs.messages import ReplyText
 from shared.text_envs.threads import EnvThread, HostingFlags, ThreadPool
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ def write_outcome(outcome: Outcome) -> dict[str, Any]:
         return {"image": np.asarray(part["image"])} if "image" in part else {"text": part["text"]}
 
     messages = [{**m, "content": list(map(plain, m["content"]))} for m in outcome.messages]
-    return outcome._asdict() | {"messages": messages, "info": json.dumps(outcome.info)}
+    as_json = {"info": json.dumps(outcome.info), "options": json.dumps(outcome.options)}
+    return outcome._asdict() | {"messages": messages, **as_json}
 
 
 def read_outcome(reply: dict[str, Any]) -> Outcome:
@@ -47,12 +49,28 @@ def read_outcome(reply: dict[str, Any]) -> Outcome:
     expect(abs(reward) < 1e38, "the reward is NaN or infinite")
     expect(ending in ("", "terminated", "truncated"), "the ending is unknown")
     success = field(reply, "success", bool | None)
-    try:  # a server of version 1 sends none
-        info = json.loads(field(reply, "info", str) if "info" in reply else "{}")
+    try:
+        options = checked_options(json_object(reply, "options"))
+    except (UserError, TypeError) as error:
+        raise BadMessage(str(error)) from None
+    prefill, info = field(reply, "prefill", str), json_object(reply, "info")
+    return Outcome(messages, prefill, reward, ending, success, info, options)
+
+
+def json_object(message: dict[str, Any], key: str) -> dict[str, Any]:
+    """Empty if absent, as it is from the other side of version 1."""
+    try:
+        value = json.loads(field(message, key, str) if key in message else "{}")
     except (ValueError, RecursionError):
-        info = None
-    expect(isinstance(info, dict), "the info is not a JSON object")
-    return Outcome(messages, field(reply, "prefill", str), reward, ending, success, info)
+        value = None
+    expect(isinstance(value, dict), f"the {key} is not a JSON object")
+    return value
+
+
+def read_reply(request: dict[str, Any]) -> ReplyText:
+    reply, about = ReplyText(request["reply"]), json_object(request, "about")
+    vars(reply).update({x: about[x] for x in about.keys() & ReplyText.__annotations__})
+    return reply
 
 
 class WorkerEnv:
@@ -95,7 +113,7 @@ class WorkerEnv:
         return self.call("reset", seed=seed)
 
     def step(self, reply: str) -> Outcome:
-        return self.call("step", reply=reply)
+        return self.call("step", reply=str(reply), about=json.dumps(getattr(reply, "__dict__", {})))
 
     def interrupt(self) -> None:
         """From another thread: end a call that hangs, without waiting for the server."""

@@ -1,0 +1,68 @@
+"""Turn a run's episodes.jsonl into one static page, for reading what the model did and was paid.
+
+python -m shared.language.report runs/my_run
+"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from shared.checkpoints import atomic_write
+from shared.errors import reported, require
+from shared.language.episode_log import FILE, read_episodes
+
+SHOWN = (
+    "step",
+    "split",
+    "env",
+    "problem",
+    "source",
+    "reward",
+    "success",
+    "ending",
+    "turns",
+    "text",
+)
+
+
+def main(
+    run: Annotated[Path, tyro.conf.Positional], out: Path | None = None, every: int = 1
+) -> None:
+    """Write the page.
+
+    Args:
+        run: A run folder, or an episodes.jsonl.
+        out: The page to write. Default: report.html beside the episodes.
+        every: Keep one training iteration in this many, for a run too long for one page.
+    """
+    path = run if run.is_file() else run / FILE
+    require(path.is_file(), f"There is no {path}. Train or evaluate with --save-episodes.")
+    require(every >= 1, f"--every must be at least 1, not {every}.")
+    rows = []
+    for row in read_episodes(path):
+        require(
+            isinstance(row, dict) and row.keys() >= {*SHOWN},
+            f"{path} holds other rows than episodes.",
+        )
+        if row["split"] != "train" or (row["step"] - 1) % every == 0:
+            rows.append({name: row[name] for name in SHOWN})
+    require(rows, f"{path} holds no episodes yet.")
+    # JSON has no NaN, and with no < in it, no text can end the element that holds it.
+    content = json.loads(
+        json.dumps({"run": path.resolve().parent.name, "rows": rows}), parse_constant=str
+    )
+    data = json.dumps(content).replace("<", "\\u003c")
+    page, out = (
+        Path(__file__).with_suffix(".html").read_text(encoding="utf-8"),
+        out or path.with_name("report.html"),
+    )
+    with atomic_write(out) as file:
+        file.write(page.replace("EPISODES_GO_HERE", data).encode())
+    print(f"{len(rows):,} episodes: open {out} in a browser.")
+
+
+if __name__ == "__main__":
+    with reported():
+        tyro.cli(main)

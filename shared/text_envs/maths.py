@@ -1,0 +1,49 @@
+"""Whether two pieces of LaTeX have one value: math-verify, held to limits on time and memory."""
+
+import functools
+import logging
+import os
+import resource
+import signal
+from contextlib import suppress
+
+import psutil
+
+from shared.text_envs.subprocesses import ProcessDied, Subprocesses
+
+CPU_SECONDS, MEMORY = 4, 2**29  # for one comparison; a tower of powers would take any amount
+
+
+def verify(expected: str, given: str) -> bool:
+    import math_verify
+
+    def parse(latex: str) -> list:
+        only_latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+        once = {"extraction_mode": "first_match", "parsing_timeout": None}
+        return math_verify.parse(f"\\boxed{{{latex}}}", only_latex, **once)
+
+    # Not its own time limits, which cannot interrupt one long multiplication. This one kills.
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    equal = math_verify.verify(parse(expected), parse(given), timeout_seconds=None)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return bool(equal)
+
+
+def prepare() -> None:
+    import math_verify
+
+    logging.getLogger(math_verify.__name__).setLevel(logging.CRITICAL)
+    verify(r"\frac{1}{2}", "x")  # the parser loads on first use
+    with suppress(ValueError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY,) * 2)
+
+
+CHECKERS = Subprocesses(min(os.cpu_count() or 1, 4), prepare)
+
+
+@functools.lru_cache(maxsize=4096)
+def same_value(expected: str, given: str) -> bool:
+    try:
+        return CHECKERS.call(functools.partial(verify, expected, given))
+    except ProcessDied:
+        return False

@@ -1,0 +1,161 @@
+"""`--reward`: calling a user's functions in whichever form they have, and adding up the results."""
+
+import asyncio
+import functools
+import inspect
+import numbers
+import threading
+import warnings
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from shared.errors import UserError, describe, require
+from shared.text_envs.messages import ReplyText, check_reward
+from shared.text_envs.rewards import matches_answer
+from shared.text_envs.rows import chat_of, fields_of
+from shared.text_envs.signal_use import noting_signals
+from shared.text_envs.subprocesses import Subprocesses
+from shared.text_envs.tables import Row
+from shared.text_envs.tasks import find
+
+DEFAULT = "answer"  # the default reward's name, in --reward and in the logs
+MOST_PROCESSES = 32
+
+
+def verl_arguments(reply: ReplyText, row: Row) -> dict[str, Any]:
+    known = {name: row.get(name) for name in ("data_source", "extra_info")}
+    return known | {"solution_str": reply, "ground_truth": row.get("answer")}
+
+
+def trl_arguments(reply: ReplyText, row: Row) -> dict[str, Any]:
+    """A batch of one."""
+    prompt, completion = fields_of(row).get("prompt"), reply
+    if not isinstance(prompt, str):
+        prompt, completion = chat_of(prompt), [{"role": "assistant", "content": reply}]  # type: ignore[assignment]
+    one = {name.lower(): value for name, value in row.items()} | row
+    one |= {"prompts": prompt, "completions": completion, "completion_ids": reply.token_ids}
+    ignore = dict.fromkeys(["log_metric", "log_extra"], lambda *_, **__: None)
+    return {name: [value] for name, value in one.items()} | ignore | {"trainer_state": None}
+
+
+STARTING_LOOP = threading.Lock()
+
+
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def finished(coroutine: Coroutine) -> Any:
+    with STARTING_LOOP:
+        loop = event_loop()
+    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+
+class RewardFunction:
+    def __init__(self, path: str, function: Callable | None = None) -> None:
+        self.path, self.name = path, path.rpartition(":")[2]
+        self.function = function or (matches_answer if path == DEFAULT else find(path, "--reward"))
+        self.signature = inspect.signature(self.function)
+        self.is_batched = "completions" in self.signature.parameters
+        self.by_name = trl_arguments if self.is_batched else None
+        if "solution_str" in self.signature.parameters:
+            self.by_name = verl_arguments
+        self.processes = Subprocesses(MOST_PROCESSES, functools.partial(load_in_process, path))
+        self.needs_main_thread = False
+        self.loop: asyncio.AbstractEventLoop | None = None  # in such a process, on that thread
+
+    def bind(self, reply: ReplyText, row: Row) -> inspect.BoundArguments:
+        parameters = self.signature.parameters
+        try:
+            if not self.by_name:
+                return self.signature.bind(reply, row)
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+            offered = self.by_name(reply, row).items()
+            return self.signature.bind(**{k: x for k, x in offered if takes_any or k in parameters})
+        except TypeError as error:
+            raise UserError(
+                f"--reward {self.path} cannot be called for {row.where}: {error}.\nIt must take "
+                "(reply, row), TRL's (completions, **columns), or verl's four arguments."
+            ) from None
+
+    def call_here(self, reply: ReplyText, row: Row) -> Any:
+        bound = self.bind(reply, row)
+        try:
+            result = self.function(*bound.args, **bound.kwargs)
+            if inspect.iscoroutine(result):
+                result = self.loop.run_until_complete(result) if self.loop else finished(result)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"{row.where}: the reward function raised {describe(error)}") from error
+        if self.is_batched:
+            is_one = hasattr(result, "__len__") and len(result) == 1
+            require(is_one, f"--reward {self.path} must return a list, with a reward a completion.")
+            (result,) = result
+        return result
+
+    def __call__(self, reply: ReplyText, row: Row) -> Any:
+        """On this thread, unless it turns out to use signals: then again, in a process."""
+        if not self.needs_main_thread:
+            with noting_signals() as uses:
+                try:
+                    result = self.call_here(reply, Row(row, row.where, row.decimal_mark))
+                except UserError:
+                    if not uses:
+                        raise
+            if not uses:
+                return result
+            self.needs_main_thread = True
+        return self.processes.call(functools.partial(call_in_process, self.path, reply, row))
+
+
+IN_PROCESS: dict[str, RewardFunction] = {}
+
+
+def load_in_process(path: str) -> None:
+    IN_PROCESS[path] = RewardFunction(path)
+    IN_PROCESS[path].loop = asyncio.new_event_loop()
+
+
+def call_in_process(path: str, reply: ReplyText, row: Row) -> Any:
+    try:
+        return IN_PROCESS[path].call_here(reply, row)
+    except UserError as error:
+        from shared.tracebacks import users_frames
+
+        raise UserError(f"{error}\n{users_frames(error)}".strip()) from None
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+
+
+def total_reward(
+    functions: list[RewardFunction], reply: ReplyText, row: Row
+) -> tuple[float, dict[str, Any]]:
+    """The sum and the step's `info`, whose `rewards` holds the parts."""
+    totals, parts, info = [], {}, {}
+    for function in functions:
+        source, result = f"{row.where}: the reward function", function(reply, row)
+        if isinstance(result, Mapping):
+            own = {str(k): check_reward(x, source) for k, x in result.items() if is_number(x)}
+            info |= {str(k): x for k, x in result.items() if not is_number(x)}
+            parts |= {f"{function.name}/{k}" if k in parts else k: x for k, x in own.items()}
+            # verl's form names its total. Any other dict is a sum of parts.
+            result = result.get("score", result.get("reward", sum(own.values()) if own else None))
+        if result is not None:
+            totals.append(check_reward(result, source))
+            parts.setdefault(function.name, totals[-1])
+    if not totals:
+        warnings.warn("Every --reward gave None for a reply, which so earns 0.", stacklevel=1)
+
+    judged = [x.name for x in functions if x.function is matches_answer] + ["success", "acc"]
+    if verdicts := [parts[name] for name in judged if name in parts]:
+        info["success"] = verdicts[0] == 1
+    elif row.get("answer") is not None:
+        info["success"] = matches_answer(reply, row) == 1
+    return sum(totals), info | {"rewards": parts}

@@ -1,0 +1,107 @@
+"""Typed Python functions as tools: their JSON schemas, and running the calls in a reply."""
+
+import functools
+import inspect
+import json
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from shared.errors import UserError, describe, require
+from shared.text_envs.contract import EnvFailure
+from shared.text_envs.messages import Message, ReplyText
+
+KINDS = {str: "text", int: "integer", float: "number", bool: "true or false"}
+
+
+class BadCall(Exception):
+    """The model's mistake. It reads the message as its next observation."""
+
+
+def schema_of(tool: Any) -> dict[str, Any]:
+    """From a function, a JSON schema as OpenAI has it, or the `function` part of one."""
+    if callable(tool):
+        return function_schema(getattr(tool, "__func__", tool), inspect.ismethod(tool))
+    schema = tool if "function" in tool else {"type": "function", "function": tool}
+    named = isinstance(schema["function"], dict) and schema["function"].get("name")
+    require(named, f"A tool must be a function, or a JSON schema with a name, not {tool!r:.80}.")
+    return schema
+
+
+@functools.lru_cache(maxsize=256)
+def function_schema(function: Any, is_method: bool) -> dict[str, Any]:
+    from transformers.utils import get_json_schema
+
+    names = list(inspect.signature(function).parameters)[is_method:]
+    described = functools.wraps(function)(lambda: None)
+    described.__doc__ = inspect.getdoc(function) or function.__name__
+    if "Args:" not in described.__doc__:  # transformers wants a line on each parameter
+        described.__doc__ += "\n\nArgs:\n" + "".join(f"    {x}: {x}\n" for x in names)
+    try:
+        return get_json_schema(described)
+    except Exception as error:  # it has its own for a missing type and a missing description
+        raise UserError(f"Cannot make {function.__name__} a tool ({describe(error)}).") from None
+
+
+def kind_of(hint: Any) -> str:
+    return " or ".join(map(json.dumps, get_args(hint))) if get_args(hint) else KINDS[hint]
+
+
+def convert(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the type that the tool declares. 3 passes for "3", and "3" for 3."""
+    if get_origin(hint) is Literal:
+        for choice in get_args(hint):
+            if str(choice).lower() == str(value).lower():
+                return choice
+    elif hint not in KINDS:
+        return value
+    elif hint is bool:
+        if isinstance(value, bool):
+            return value
+    elif type(value) in (str, int, float):
+        if hint is str:
+            return str(value).encode(errors="replace").decode()
+        with suppress(ValueError, OverflowError):
+            number = float(value)
+            if math.isfinite(number) and hint(number) == number:
+                return value if type(value) is hint else hint(number)
+    raise BadCall(f"{name} must be {kind_of(hint)}.")
+
+
+def call_tool(functions: Iterable[Callable], name: str, arguments: dict[str, Any]) -> Any:
+    """Raises BadCall for a name or arguments that do not fit."""
+    known = {function.__name__: function for function in functions}
+    if not name:
+        raise BadCall("Cannot read the tool call.")
+    if name not in known:
+        raise BadCall(f"There is no {name!r:.40}. Use one of: {', '.join(known)}.")
+    signature, hints = inspect.signature(known[name]), get_type_hints(known[name])
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "no arguments"
+        raise BadCall(f"{name} takes {takes}: {error}.") from None
+    return known[name](**{key: convert(key, x, hints.get(key)) for key, x in arguments.items()})
+
+
+def run_tools(functions: Iterable[Callable], reply: ReplyText) -> list[Message]:
+    """A message with role `tool` for each call in the reply.
+
+    The model reads a tool's exception, unless it is an OSError or an EnvFailure: no fault of its.
+    """
+    messages = []
+    for call in reply.tool_calls:
+        try:
+            result = call_tool(functions, call["name"], call["arguments"])
+            if inspect.iscoroutine(result):
+                from shared.text_envs.reward_functions import finished
+
+                result = finished(result)
+        except (OSError, EnvFailure, UserError):
+            raise
+        except Exception as error:
+            result = f"Error: {error if isinstance(error, BadCall) else describe(error)}"
+        text = result if isinstance(result, str) else json.dumps(result, default=str)
+        messages.append({"role": "tool", "name": call["name"], "content": text})
+    return messages
