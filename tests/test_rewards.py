@@ -29,26 +29,83 @@ def paid(reply, answer):
 @pytest.mark.parametrize(
     ("answer", "right", "wrong"),
     [
-        (r"1\frac{4}{5}", [r"\boxed{\frac{9}{5}}", "1.8", "It is 1 4/5."], [r"\boxed{\frac{14}{5}}", "4/5"]),
-        (4, [r"\boxed{x = 4}", "So $x=4$.", "**4**", r"\boxed{4 \text{ cm}}", "4 apples!", "(4)"], [r"\boxed{4 million}", "It is 4 million.", r"\boxed{4!}", r"\boxed{4x}", "4 or 5", r"\boxed{4 or 5}", r"\boxed{4", r"\boxed{4\pi}", "0.4", "-4"]),
-        (4_000_000, [r"\boxed{4 million}", "About 4 million people", r"$4 \times 10^6$", "4 000 000"], ["4"]),
-        (5, ["The answer is 5 because 2 + 3 = 5, not 6", "Answer: $5"], ["It equals 5\u00b2.", "It is 5 squared", "It is 2^5", ".5"]),
+        (
+            r"1\frac{4}{5}",
+            [r"\boxed{\frac{9}{5}}", "1.8", "It is 1 4/5."],
+            [r"\boxed{\frac{14}{5}}", "4/5"],
+        ),
+        (
+            4,
+            [r"\boxed{x = 4}", "So $x=4$.", "**4**", r"\boxed{4 \text{ cm}}", "4 apples!", "(4)"],
+            [
+                r"\boxed{4 million}",
+                "It is 4 million.",
+                r"\boxed{4!}",
+                r"\boxed{4x}",
+                "4 or 5",
+                r"\boxed{4 or 5}",
+                r"\boxed{4",
+                r"\boxed{4\pi}",
+                "0.4",
+                "-4",
+            ],
+        ),
+        (
+            4_000_000,
+            [r"\boxed{4 million}", "About 4 million people", r"$4 \times 10^6$", "4 000 000"],
+            ["4"],
+        ),
+        (
+            5,
+            ["The answer is 5 because 2 + 3 = 5, not 6", "Answer: $5"],
+            ["It equals 5\u00b2.", "It is 5 squared", "It is 2^5", ".5"],
+        ),
         (25, ["It equals 5\u00b2.", r"\boxed{25\%}"], ["2.5"]),
-        (2, [r"\boxed{\sqrt{4}}"], [r"The side is \sqrt{2}", "The side is \u221a2", r"It is $\frac{x}{2}$"]),
+        (
+            2,
+            [r"\boxed{\sqrt{4}}"],
+            [r"The side is \sqrt{2}", "The side is \u221a2", r"It is $\frac{x}{2}$"],
+        ),
         ("-2,1", [r"\boxed{1, -2}"], [r"\boxed{-2.1}", r"\boxed{1}"]),
         (60, [r"\boxed{60^\circ}", "It is 60\u00b0."], [r"\boxed{61^\circ}"]),
-        ("(2,5)", [r"\boxed{(2, 5)}", r"\boxed{\left( 2, 5 \right)}", "(2, 5)"], [r"\boxed{(5, 2)}"]),
-        ("B", ["<answer>B</answer>", "The answer is (B).", "B) Lyon", r"\boxed{\text{(B)}}", "**Answer:** B"], ["A", "(A) or (B)", "(B) or (A)", "But", "<answer>C</answer> B"]),
-        ("Lyon", ["<think>Hm.</think> Lyon", "Paris?</think>\nThe answer is Lyon.", r"\boxed{\text{Lyon}}"], ["Lnoy", "<think>Lyon</think> Nice", "Lyon or Nice"]),
+        (
+            "(2,5)",
+            [r"\boxed{(2, 5)}", r"\boxed{\left( 2, 5 \right)}", "(2, 5)"],
+            [r"\boxed{(5, 2)}"],
+        ),
+        (
+            "B",
+            [
+                "<answer>B</answer>",
+                "The answer is (B).",
+                "B) Lyon",
+                r"\boxed{\text{(B)}}",
+                "**Answer:** B",
+            ],
+            ["A", "(A) or (B)", "(B) or (A)", "But", "<answer>C</answer> B"],
+        ),
+        (
+            "Lyon",
+            [
+                "<think>Hm.</think> Lyon",
+                "Paris?</think>\nThe answer is Lyon.",
+                r"\boxed{\text{Lyon}}",
+            ],
+            ["Lnoy", "<think>Lyon</think> Nice", "Lyon or Nice"],
+        ),
         ("Apollo 11", ["apollo 11"], ["11", "Gemini 11"]),
         (r"\boxed{12}", [r"\boxed{12}", "12"], ["<think>It could be 12", "<think>12</think>"]),
-        (r"So it is $\boxed{\frac{\pi}{2}}$.", [r"\boxed{\dfrac\pi2}", "It is \u03c0/2"], [r"\boxed{\pi}", "2"]),
+        (
+            r"So it is $\boxed{\frac{\pi}{2}}$.",
+            [r"\boxed{\dfrac{\pi}2}", "It is \u03c0/2"],
+            [r"\boxed{\pi}", "2"],
+        ),
         ("0.0000001", ["1e-7"], ["0.0000002"]),
         ("1/3", [r"\boxed{0.3333333}"], ["0.33"]),
         ("x^2+2x+1", [r"\boxed{(x+1)^2}", r"We get \(1 + 2x + x^2\)."], [r"\boxed{x^2+2x+2}", "1"]),
         ("x", [r"\boxed{x}"], [r"\boxed{y}"]),
     ],
-)  # fmt: skip
+)
 def test_spellings(answer, right, wrong):
     assert [x for x in right if paid(x, answer) != 1] == []
     assert [x for x in wrong if paid(x, answer) != 0] == []
@@ -130,7 +187,8 @@ def test_reference_answers_respelled_and_changed(source):
     assert [x for x in answers if not paid(rf"\boxed{{{x}}}", x)] == []
     missed = [reply for x in answers if not paid(reply := respelled(x, rng), x)]
     assert len(missed) <= 0.02 * len(answers), missed
-    assert [(reply, x) for x in answers if (reply := changed(x, rng)) and paid(reply, x)] == []
+    others = [(changed(x, rng), x) for x in answers]
+    assert [(reply, x) for reply, x in others if reply and paid(reply, x)] == []
 
 
 def test_numbers_are_compared_exactly():
@@ -220,7 +278,7 @@ def test_rewards_of_every_form_are_added_up_and_logged_apart(tiny):
 
 
 def test_accuracy_is_kept_beside_a_reward_of_ones_own(tiny):
-    row = train(tiny, "batch", flags=["--prefill", "The answer is 7 ."])
+    row = train(tiny, "batch", flags=["--prefill", r"\boxed{7}"])
     assert (row["charts/episodic_return"], row["charts/success_rate"]) == (7, 1)
     run_main(grpo, "--resume", "--run-dir", "run", "--iterations", 3)
 

@@ -63,9 +63,13 @@ REPLIES = {  # a call as each model writes it
     "qwen3": lambda port: hermes(port, "<think>\nhm\n</think>\n\n"),
     "qwen3 without thinking": hermes,
     "llama3_1": lambda port: f'{{"name": "tide", "parameters": {{"port": "{port}"}}}}<|eot_id|>',
-    "gemma4": lambda port: f'<|tool_call>call:tide{{port:<|"|>{port}<|"|>}}<tool_call|><|tool_response>',
-    "gptoss": lambda port: f' to=functions.tide<|channel|>commentary json<|message|>{{"port": "{port}"}}<|call|>',
-}  # fmt: skip
+    "gemma4": lambda port: (
+        f'<|tool_call>call:tide{{port:<|"|>{port}<|"|>}}<tool_call|><|tool_response>'
+    ),
+    "gptoss": lambda port: (
+        f' to=functions.tide<|channel|>commentary json<|message|>{{"port": "{port}"}}<|call|>'
+    ),
+}
 
 
 @pytest.mark.parametrize("case", REPLIES)
@@ -149,9 +153,15 @@ def test_other_formats_are_found_by_trial(name):
         ("qwen3", f"<think>{hermes('A')[:-10]}</think>Done", []),
         ("qwen3", hermes("A")[:-10] + "\n" + hermes("B"), ["tide", "tide"]),
         ("llama3_1", 'Use {"a": 1}.<|eot_id|>', []),
-        ("gptoss", '<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{"port": "A"}<|call|>', ["tide"]),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.tide <|constrain|>json"
+            '<|message|>{"port": "A"}<|call|>',
+            ["tide"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_replies_with_no_call_a_broken_one_or_several(name, text, calls):
     chat, episode = chat_for(name), Episode(options={"tools": [schema_of(tide)]})
     episode.add_segment(chat.prompt(tidy([{"role": "user", "content": "?"}]), ""))

@@ -167,18 +167,19 @@ class Chat(Template):
         self, messages: list[Message], prefill: str, last_token: int, options: Any = None
     ) -> Segment:
         """From the end of one reply to the start of the next."""
-        options = self.complete(options)
+        text = self.once_each(self.following, messages, self.complete(options))
+        if last_token in self.stop_ids:  # the model may have closed its turn itself
+            text = re.sub(r"^\s*" + re.escape(self.decode([last_token])), "", text)
+        return self.segment(text + prefill, messages)
+
+    def following(self, messages: list[Message], options: Options) -> str:
         has_results = messages and messages[0]["role"] == "tool"
         if has_results and (around := self.around_call(messages, options)):
             # The model has written the rest of its call itself, up to the token that closes it.
             end = len(os.path.commonprefix(list(around)))
             closer = self.find_closer(around[1][:end])
-            text = around[1][closer.start() if closer else end :]
-        else:
-            text = self.after_reply(messages, True, options)
-        if last_token in self.stop_ids:  # the model may have closed its turn itself
-            text = re.sub(r"^\s*" + re.escape(self.decode([last_token])), "", text)
-        return self.segment(text + prefill, messages)
+            return around[1][closer.start() if closer else end :]
+        return self.after_reply(messages, True, options)
 
     def reply(self, tokens: list[int], start: int) -> str:
         """The text of `tokens[start:]`, without a final stop token."""

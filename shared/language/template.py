@@ -1,9 +1,11 @@
 """A model's chat template: rendering messages by it, and finding out by trial what it writes."""
 
+import functools
+import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +23,17 @@ PLAIN_TEMPLATE = (  # for base models, which ship none
     "{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
+
+
+@functools.cache
+def variables(template: str) -> set[str]:
+    """The names that a template looks up, such as `tools` but not `message.tools`."""
+    tokens = [(kind, text) for _, kind, text in jinja2.Environment().lex(template)]
+    return {
+        text
+        for (_, before), (kind, text) in itertools.pairwise(tokens)
+        if kind == "name" and before != "."
+    }
 
 
 def calling(calls: Sequence[dict[str, Any]]) -> Message:
@@ -41,7 +54,11 @@ class Template:
         self.checked: set[str] = set()  # the shapes of conversation that are known to come through
 
     def reads(self, variable: str) -> bool:
-        return bool(re.search(rf"\b{re.escape(variable)}\b", str(self.processor.chat_template)))
+        source = self.processor.chat_template  # a dict, for a model that has several
+        return any(
+            variable in variables(x)
+            for x in (source.values() if isinstance(source, dict) else [source])
+        )
 
     def as_text(self, value: Any) -> Any:
         """Break special-token strings with a zero-width space, so that they stay text."""
@@ -53,7 +70,7 @@ class Template:
             return value
         return self.special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", value)
 
-    def apply(self, messages: list[Message], generation: bool, options: Options) -> str:
+    def apply(self, messages: list[Message], options: Options, generation: bool) -> str:
         shown = [m if self.vision else m | {"content": text_of(m)} for m in messages]
         shown = self.as_text(shown)  # a copy
         for call in (call for message in shown for call in message.get("tool_calls") or ()):
@@ -71,41 +88,42 @@ class Template:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(f"The chat template refuses the roles {roles}: {error}") from error
 
-    def check(self, messages: list[Message], generation: bool, options: Options) -> None:
-        """Each message must reach the model once, and each option must have a say."""
+    def once_each(
+        self, write: Callable, messages: list[Message], options: Options, *more: Any
+    ) -> str:
+        """`write(messages, options, *more)`, after making sure that it shows each message once."""
         parts = [(m["role"], "tool_calls" in m, bool(text_of(m).strip())) for m in messages]
-        shape = repr(
-            (parts, generation, bool(options.get("tools")), options.get("template_kwargs"))
-        )
-        if shape in self.checked:
-            return
+        used = bool(options.get("tools")), options.get("template_kwargs")
+        if (shape := repr((write.__name__, parts, used, more))) not in self.checked:
+            marks = {i: f"MARK7f3a{i}x" for i, (*_, has_text) in enumerate(parts) if has_text}
+            marked = [
+                m | {"content": [{"type": "text", "text": marks[i]}]} if i in marks else m
+                for i, m in enumerate(messages)
+            ]
+            text = write(marked, options, *more)
+            for i, mark in marks.items():
+                require(
+                    text.count(mark) == 1,
+                    f"The chat template {'repeats' if mark in text else 'drops'} the {parts[i][0]} "
+                    f"message of {', '.join(x[0] for x in parts)}. Use other roles, or another model.",
+                )
+            self.checked.add(shape)
+        return write(messages, options, *more)
+
+    def check_options(self, options: Options) -> None:
         for name in options.get("template_kwargs", ()):
             require(self.reads(name), f"The chat template has no option {name}.")
-        marked = [
-            m | {"content": [{"type": "text", "text": f"{REPLY}x{i}x"}]} if has_text else m
-            for i, (m, (*_, has_text)) in enumerate(zip(messages, parts, strict=True))
-        ]
-        text = self.apply(marked, generation, options)
-        for i, (role, _, has_text) in enumerate(parts):
-            count = text.count(f"{REPLY}x{i}x")
-            require(
-                count == has_text,
-                f"The chat template {'repeats' if count else 'drops'} the {role} message in "
-                f"{', '.join(role for role, *_ in parts)}. Use other roles, or another model.",
-            )
         require(
-            not options.get("tools")
-            or text != self.apply(marked, generation, options | {"tools": []}),
+            not options.get("tools") or self.reads("tools"),
             "The chat template shows the model no tools. Use a model that was made to call them.",
         )
-        self.checked.add(shape)
 
     def render(
         self, messages: list[Message], add_generation_prompt: bool = True, options: Any = None
     ) -> str:
         require(self.vision or not images_of(messages), "Images need a vision-language --model.")
-        self.check(messages, add_generation_prompt, options or {})
-        return self.apply(messages, add_generation_prompt, options or {})
+        self.check_options(options or {})
+        return self.once_each(self.apply, messages, options or {}, add_generation_prompt)
 
     def after_reply(
         self, messages: list[Message], add_generation_prompt: bool = True, options: Any = None
@@ -127,12 +145,12 @@ class Template:
         ids = iter(x["id"] for x in call["tool_calls"])
         results = [m | {"tool_call_id": next(ids)} if m["role"] == "tool" else m for m in results]
         try:
-            alone = self.apply([*QUESTION, call], False, options)
+            alone = self.apply([*QUESTION, call], options, False)
         except UserError:  # perhaps it takes one call at a time
             call["tool_calls"] = call["tool_calls"][:1]
             alone = ""
             with suppress(UserError):
-                alone = self.apply([*QUESTION, call], False, options)
+                alone = self.apply([*QUESTION, call], options, False)
         if not (count := alone.count(REPLY)):
             return None
         followed = self.render([*QUESTION, call, *results], True, options) if results else alone

@@ -22,7 +22,7 @@ TYPOGRAPHY = {  # pattern: what it stands for
     rf"([{SUPERSCRIPTS}]+)": r"^{\1}",
     r"(?<=\d)([\u00bc-\u00be\u2150-\u215e])": r" \1",  # a mixed number
     r"\u221a(\d+|[a-z])": r"\\sqrt{\1}",
-    r"\u03c0": r"\\pi ",
+    r"\u03c0": r"{\\pi}",
     r"\u00d7": r"\\times ",
     r"[\u2212\u2013]": "-",
     r"\u00b0|\^\{?\\circ\}?(?!\})": "",
@@ -46,7 +46,11 @@ def ordinary(value: Any) -> str:
 def as_number(text: str, units: bool = False) -> Fraction | None:
     """The number that `text` is, such as $1,200 or 4 million. With `units`, words may follow."""
     scale = rf"(?: +({'|'.join(SCALES)})s?\b)?"
-    tail = rf"(?: +(?!{NO_UNITS}\b)(?:[^\W\d]{{2,}}|[gms])(?:[ ./-]+[^\W\d]+)*)?" if units else ""
+    tail = (
+        rf"(?: +(?!{NO_UNITS}\b)(?:[^\W\d]{{2,}}|[gms]|a(?= ))(?:[ ./-]+[^\W\d]+)*)?"
+        if units
+        else ""
+    )
     text = re.sub(r"(?<=\d) (?=\d{3}(?![\d/]))", ",", text.strip().rstrip("."))
     with suppress(ValueError, ZeroDivisionError):
         if found := re.fullmatch(rf"\$?({NUMBER})(?: ?%)?{scale}{tail}", text, re.IGNORECASE):
@@ -142,6 +146,9 @@ def same_maths(expected: str, given: str) -> bool:
             return True
         recurs = ("/" in expected) != ("/" in given) and "." in expected + given
         return one == other or (recurs and abs(one - other) < abs(one) * 2e-6)
+    bases = {base for x in (expected, given) for base in re.findall(r"\d_\{?(\d+)", x)}
+    if len(bases) > 1:  # of numerals such as 4210_5, which math-verify would not tell apart
+        return "".join(given.split()) == "".join(expected.split())
     if not given or "".join(given.split()) == "".join(expected.split()):
         return bool(given)
     from shared.text_envs.maths import same_value
