@@ -78,6 +78,8 @@ class Args(LanguageFlags):
     """See kl_estimate."""
     entropy_coef: Weight = 0.0
     """Weight of the entropy bonus."""
+    importance_cap: Positive = 2.0
+    """The largest weight of a token, where the sampler differs from the trainer."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this length."""
 
@@ -107,6 +109,14 @@ def token_weights(mask: Tensor, args: Args) -> Tensor:
         return mask / mask.sum(dim=1, keepdim=True).clamp(min=1) / len(mask)
     assert args.max_new_tokens and args.max_turns  # main has filled in the task's own limits
     return mask / (len(mask) * args.max_new_tokens * args.max_turns)  # a constant divisor
+
+
+def importance_weights(batch: Batch, cap: float) -> Tensor:
+    """Truncated importance sampling, [N, T]: the trainer's probability over the sampler's.
+
+    It corrects for tokens that were drawn in bf16, by a server, or by older weights. Else it is 1.
+    """
+    return (batch["old_log_prob"] - batch["sampler_log_prob"]).exp().clamp(max=cap)
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, low: float, high: float) -> Tensor:
@@ -162,6 +172,14 @@ def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor
     }
 
 
+def checks(log_ratio: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """Before any weight has moved, both must be near 0. `fresh` tokens are those not lagging."""
+    fresh = batch["fresh"] & batch["mask"]
+    gap = torch.where(fresh, log_ratio + batch["old_log_prob"] - batch["sampler_log_prob"], 0)
+    sampler_kl = (gap.clamp(max=20).expm1() - gap).sum() / fresh.sum().clamp(min=1)
+    return {"checks/ratio_error": log_ratio.abs().max(), "checks/sampler_kl": sampler_kl}
+
+
 # ---- Rollout ----
 
 
@@ -181,8 +199,8 @@ def play(envs: TextEnvs, sampler: BaseSampler, args: Args) -> list[list[Episode]
             else:
                 episode.add_segment(feedback.observation)  # read by the model, never trained on
 
-        # Until an episode's last turn, the sampler keeps its KV cache for the next.
-        for episode, reply in sampler.replies(envs.ready(), args.max_new_tokens, args.max_turns):
+        # Only the replies that end first. The others stay under way, and newcomers join them.
+        for episode, reply in sampler.next_replies(envs.ready(), args.max_new_tokens):
             episode.add_reply(reply)  # these tokens alone are trained on
             envs.send(episode, reply.text)
     return envs.played
@@ -221,6 +239,8 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
     """What the loss needs from a rollout."""
     # reward is [N]. mask and old_log_prob are [N, T]: a column for each sampled token.
     batch = stack_episodes(episodes, policy.device)
+    if policy.differs_from_sampler(episodes):
+        batch["old_log_prob"] = policy.all_outputs(episodes)["log_prob"]
     if args.kl_coef:
         batch["reference_log_prob"] = policy.reference_log_probs(episodes)
     groups = batch["reward"].split(group_sizes(episodes))  # a reward is the sum over its turns
@@ -228,6 +248,7 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
     if args.mask_cut_replies:
         batch["mask"] = batch["mask"] & ~batch["cut"]
     batch["advantage"] = advantage[:, None] * batch["mask"]
+    batch["advantage"] *= importance_weights(batch, args.importance_cap)
     return batch
 
 
@@ -258,21 +279,20 @@ def update(
     batch: Batch,
     args: Args,
 ) -> dict[str, float]:
-    steps, ratio_errors = [], []
+    steps: list[dict[str, Tensor]] = []
     for _ in range(args.epochs):
         for chosen, minibatch in minibatches(episodes, batch, args.num_minibatches):
             log_ratio = backward(policy, chosen, minibatch, args)
+            if not steps:
+                first = {name: x.item() for name, x in checks(log_ratio, minibatch).items()}
             grad_norm = policy.clip_gradients(args.max_grad_norm)
             if has_gradient(minibatch, args).any():  # else Adam would move on momentum alone
                 optimizer.step()
             optimizer.zero_grad()
             steps.append(diagnostics(log_ratio, minibatch, args) | {"losses/grad_norm": grad_norm})
-            ratio_errors.append((log_ratio * minibatch["fresh"]).abs().max())
 
     scalars = {name: sum(step[name].item() for step in steps) / len(steps) for name in steps[0]}
-    # At the first step no weight had moved since sampling, so every ratio must have been 1.
-    # --max-lag lets older weights draw some tokens, so we check the others, which are `fresh`.
-    return scalars | {"checks/ratio_error": ratio_errors[0].item()}
+    return scalars | first
 
 
 # ---- Main ----

@@ -69,6 +69,8 @@ class Args(LanguageFlags):
     """Take the penalty from each token's reward, or add it to the loss."""
     entropy_coef: Weight = 0.0
     """Weight of the entropy bonus."""
+    importance_cap: Positive = 2.0
+    """The largest weight of a token, where the sampler differs from the trainer."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this length."""
 
@@ -104,6 +106,14 @@ def whiten(returns: Tensor, mask: Tensor) -> Tensor:
 def token_weights(mask: Tensor) -> Tensor:
     """Each token's share in the loss of one optimiser step. [N, T] -> [N, T]."""
     return mask / mask.sum()
+
+
+def importance_weights(batch: Batch, cap: float) -> Tensor:
+    """Truncated importance sampling, [N, T]: the trainer's probability over the sampler's.
+
+    It corrects for tokens that were drawn in bf16, by a server, or by older weights. Else it is 1.
+    """
+    return (batch["old_log_prob"] - batch["sampler_log_prob"]).exp().clamp(max=cap)
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -158,6 +168,14 @@ def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor
     }
 
 
+def checks(log_ratio: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """Before any weight has moved, both must be near 0. `fresh` tokens are those not lagging."""
+    fresh = batch["fresh"] & batch["mask"]
+    gap = torch.where(fresh, log_ratio + batch["old_log_prob"] - batch["sampler_log_prob"], 0)
+    sampler_kl = (gap.clamp(max=20).expm1() - gap).sum() / fresh.sum().clamp(min=1)
+    return {"checks/ratio_error": log_ratio.abs().max(), "checks/sampler_kl": sampler_kl}
+
+
 # ---- Rollout ----
 
 
@@ -177,8 +195,8 @@ def play(envs: TextEnvs, sampler: BaseSampler, args: Args) -> list[list[Episode]
             else:
                 episode.add_segment(feedback.observation)  # read by the model, never trained on
 
-        # Until an episode's last turn, the sampler keeps its KV cache for the next.
-        for episode, reply in sampler.replies(envs.ready(), args.max_new_tokens, args.max_turns):
+        # Only the replies that end first. The others stay under way, and newcomers join them.
+        for episode, reply in sampler.next_replies(envs.ready(), args.max_new_tokens):
             episode.add_reply(reply)  # these tokens alone are trained on
             envs.send(episode, reply.text)
     return envs.played
@@ -206,6 +224,8 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> tuple
     """What the loss needs from a rollout, and whether the rewards had zero variance."""
     # reward is [N]. mask and old_log_prob are [N, T]: a column for each sampled token.
     batch = stack_episodes(episodes, policy.device)
+    if policy.differs_from_sampler(episodes):
+        batch["old_log_prob"] = policy.all_outputs(episodes)["log_prob"]
     reward, penalty = batch["reward"], torch.zeros_like(batch["old_log_prob"])
     if args.kl_coef:
         batch["reference_log_prob"] = policy.reference_log_probs(episodes)
@@ -219,6 +239,7 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> tuple
     # as far as any reward does, even where they are no more than rounding errors.
     flat = bool(reward.max() == reward.min())
     batch["advantage"] = torch.zeros_like(advantage) if flat else advantage
+    batch["advantage"] *= importance_weights(batch, args.importance_cap)
     return batch, flat
 
 
@@ -249,21 +270,20 @@ def update(
     batch: Batch,
     args: Args,
 ) -> dict[str, float]:
-    steps, ratio_errors = [], []
+    steps: list[dict[str, Tensor]] = []
     for _ in range(args.epochs):
         for chosen, minibatch in minibatches(episodes, batch, args.num_minibatches):
             log_ratio = backward(policy, chosen, minibatch, args)
+            if not steps:
+                first = {name: x.item() for name, x in checks(log_ratio, minibatch).items()}
             grad_norm = policy.clip_gradients(args.max_grad_norm)
             if has_gradient(minibatch, args).any():  # else Adam would move on momentum alone
                 optimizer.step()
             optimizer.zero_grad()
             steps.append(diagnostics(log_ratio, minibatch, args) | {"losses/grad_norm": grad_norm})
-            ratio_errors.append((log_ratio * minibatch["fresh"]).abs().max())
 
     scalars = {name: sum(step[name].item() for step in steps) / len(steps) for name in steps[0]}
-    # At the first step no weight had moved since sampling, so every ratio must have been 1.
-    # --max-lag lets older weights draw some tokens, so we check the others, which are `fresh`.
-    return scalars | {"checks/ratio_error": ratio_errors[0].item()}
+    return scalars | first
 
 
 # ---- Main ----

@@ -52,7 +52,7 @@ def sb3(steps: int, processes: bool) -> dict[str, float]:
     from stable_baselines3.common import vec_env
 
     args, makers = ppo.Args(), [pong] * ppo.Args.num_envs
-    envs = vec_env.SubprocVecEnv(makers, "fork") if processes else vec_env.DummyVecEnv(makers)  # type: ignore[arg-type]
+    envs = vec_env.SubprocVecEnv(makers, "fork") if processes else vec_env.DummyVecEnv(makers)
     model = PPO(
         "CnnPolicy",
         vec_env.VecNormalize(vec_env.VecFrameStack(envs, args.frame_stack), norm_obs=False),

@@ -83,3 +83,6 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 def write_checkpoint(folder: Path, checkpoint: dict[str, Any], name: str = CHECKPOINT) -> None:
     with atomic_write(folder / name) as file:
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
+    for shards in folder.glob("shards-" + "[0-9a-f]" * 8) if name == CHECKPOINT else ():
+        if shards.name != checkpoint.get("shards"):  # those of the checkpoint before
+            shutil.rmtree(shards)

@@ -1,20 +1,26 @@
 """The device, thread counts, random state and compilation."""
 
+import functools
+import math
 import os
 import random
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
 from shared import ranks
-from shared.errors import UserError, require
+from shared.errors import UserError, describe, require
 from shared.flags import Adjustable, Count
 
 P = ParamSpec("P")
 R = TypeVar("R")
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass
@@ -23,26 +29,44 @@ class HardwareFlags:
     """Seeds the networks, the sampling and the environments."""
     _: KW_ONLY
     device: Adjustable[str] = "auto"
-    """cpu, cuda or cuda:N. auto takes CUDA if present."""
+    """cpu, cuda or cuda:N. auto takes a GPU if this PyTorch can use it."""
     threads: Adjustable[Count | None] = 1
     """PyTorch's CPU threads. None takes all cores, from which small networks gain little."""
 
 
 def cores() -> int:
     """The cores that this process may use, which on a cluster is fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with suppress(OSError, ValueError):  # no container, or no quota
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        return min(count, math.ceil(quota / period))
+    return count
 
 
 def cores_per_rank() -> int:
     return max(1, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+@functools.cache
+def gpu_trouble() -> str:
+    """Why the GPU that PyTorch sees cannot be used, if so. A build may lack its kernels."""
+    try:
+        (torch.ones(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}") + 1).item()
+    except RuntimeError as error:
+        why = f"PyTorch {torch.__version__} cannot use the GPU ({describe(error)[:150]})."
+        print(f"warning: {why} Install a build for it.", file=sys.stderr)
+        return why
+    return ""
+
+
 def choose_device(name: str) -> torch.device:
     """Under torchrun, each rank takes a GPU of its own."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() and not gpu_trouble() else "cpu"
     if ranks.under_torchrun() and name != "cpu" and torch.cuda.is_available():
         name = f"cuda:{os.environ['LOCAL_RANK']}"
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, index = name.lower().partition(":")
     if kind not in ("cpu", "cuda") or (colon and not index.isdigit()):
         raise UserError(f"Unknown --device {name!r}. Use auto, cpu, cuda or cuda:N.")
@@ -55,6 +79,8 @@ def choose_device(name: str) -> torch.device:
         "Use --device cpu, or check the driver and that PyTorch is a CUDA build.",
     )
     torch.cuda.set_device(int(index or 0))
+    # cuDNN's attention plans anew for each shape, and with a mask gives NaN at some lengths.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", int(index or 0))
 
 

@@ -156,6 +156,10 @@ def load_checkpoint(folder: Path, run_id: str, name: str = CHECKPOINT) -> dict[s
         checkpoint.get("run_id") == run_id,
         f"{path} is a checkpoint of another run than the config.json beside it. {remedy}",
     )
+    if "shards" in checkpoint:
+        from shared.shards import with_readers
+
+        checkpoint["state"] = with_readers(checkpoint["state"], folder / checkpoint["shards"])
     return checkpoint
 
 

@@ -173,6 +173,8 @@ class Run(Stoppable):
                 f"checks/ratio_error is {error:.3g} at step {step:,}, and should be near 0. "
                 "The update does not score actions as the sampler drew them.",
             )
+        if (kl := row.get("checks/sampler_kl", 0.0)) > 0.05:  # far above what bf16 rounding gives
+            self.warn("kl", f"checks/sampler_kl is {kl:.3g}: the sampler has another policy.")
         if self.leader:
             self.logs.write(row)
             self.progress.show(min(self.iteration + 1, self.iterations), row)
@@ -205,11 +207,15 @@ class Run(Stoppable):
         self.write(self.position(), self.parts.state() if self.iteration else {})
 
     def write(self, position: dict[str, Any], state: dict[str, Any]) -> None:
+        content: dict[str, Any] = {"state": state}
+        if state and ranks.world_size() > 1:
+            from shared.shards import write_shards
+
+            content = write_shards(self.folder, state)
         if self.leader:
             if state:
                 self.logs.sync()  # the logs on disk must reach as far as the checkpoint does
-            checkpoint = {"run_id": self.config["run_id"], **position, "state": state}
-            write_checkpoint(self.folder, checkpoint)
+            write_checkpoint(self.folder, {"run_id": self.config["run_id"], **position, **content})
         self.saved_iteration, self.saved_step = position["iteration"], position["step"]
 
     def save_finished(self) -> None:

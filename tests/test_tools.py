@@ -233,7 +233,7 @@ def scripted(monkeypatch, *texts):
             text = self.chat.reply([0, *tokens], 1)
             yield episode, Reply(tokens, [0.0] * len(tokens), text, "stop")
 
-    monkeypatch.setattr(TokenSampler, "replies", replies)
+    monkeypatch.setattr(TokenSampler, "next_replies", replies)
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ class Model(TokenSampler):
 
     def answer(self, outcome: Outcome) -> str | None:
         """None if the context is full."""
-        assert self.args.max_new_tokens and self.args.max_turns
+        assert self.args.max_new_tokens
         episode, chat = self.episode, self.chat
         if episode.tokens:
             last = episode.tokens[-1]
@@ -131,7 +131,7 @@ class Model(TokenSampler):
             return None
         episode.add_segment(observation)
         self.drawn, self.text = [], ""
-        ((_, reply),) = self.replies([episode], self.args.max_new_tokens, self.args.max_turns)
+        ((_, reply),) = self.replies([episode], self.args.max_new_tokens)
         episode.add_reply(reply)
         self.show(reply.text)
         say("")

@@ -159,10 +159,10 @@ class TextEnvs(RunPart):
         """False once `played` holds every rank's groups, less their dropped episodes."""
         done, held_out = self.done(), self.scored is not None
         self.reports.progress(f"{'held-out' if held_out else 'groups'} {len(done)}/{self.quota}")
-        if len(done) == self.quota:
+        if len(done) == self.quota and not self.unfinished_replies():
             is_over = self.end_held_out(done) if held_out else self.end_batch(done)
             self.apart = not is_over
-        elif not held_out:
+        elif len(done) < self.quota and not held_out:
             # With --max-lag, a group that ends makes room for another.
             counted = len(self.groups) - len(done) if self.args.max_lag else len(self.groups)
             for number in itertools.islice(self.numbers, max(self.quota - counted, 0)):
@@ -170,6 +170,11 @@ class TextEnvs(RunPart):
                 self.scheduler.add(self.groups[-1])
                 self.position = number + 1
         return self.apart
+
+    def unfinished_replies(self) -> list[Episode]:
+        """Giving these up would favour short replies. A server goes on with its own meanwhile."""
+        under_way = [attempt.episode for attempt in self.scheduler.playing if attempt.sampling]
+        return under_way if self.args.sampler == "builtin" else []
 
     def end_batch(self, done: list[Group]) -> bool:
         """False if every episode was dropped, so that other problems have to be played."""
@@ -292,12 +297,14 @@ class TextEnvs(RunPart):
         return group.prompt[1]
 
     def ready(self) -> list[Episode]:
-        """The episodes that wait for a reply. None, once the batch is full."""
+        """The episodes that wait for a reply. Once the batch is full, no new ones."""
+        waiting = [attempt for attempt in self.scheduler.playing if attempt.call is None]
         if len(self.done()) == self.quota:
-            return []
-        episodes = [attempt.episode for attempt in self.scheduler.playing if attempt.call is None]
-        self.sampling_since = time.monotonic() if episodes else None
-        return episodes
+            waiting = [attempt for attempt in waiting if attempt.sampling]
+        for attempt in waiting:
+            attempt.sampling = True
+        self.sampling_since = time.monotonic() if waiting else None
+        return [attempt.episode for attempt in waiting]
 
     def attempt_of(self, episode: Episode) -> Attempt:
         return next(attempt for attempt in self.scheduler.playing if attempt.episode is episode)
@@ -305,6 +312,7 @@ class TextEnvs(RunPart):
     def send(self, episode: Episode, text: str) -> None:
         """The environment gets the reply with its --prefill, and answers through `receive`."""
         attempt = self.attempt_of(episode)
+        attempt.sampling, attempt.leaving = False, len(episode.stops) >= self.limits["max_turns"]
         episode.transcript.append(("assistant", attempt.prefill + text))
         attempt.call = attempt.env.step(self.chat.describe_reply(attempt.prefill + text, episode))
 
@@ -342,7 +350,8 @@ class TextEnvs(RunPart):
             episodes = self.scheduler.episodes_of(group)
             for episode in episodes:
                 episode.stale = len(episode.sampled)
-            group.age = group.age + 1 if any(episode.stale for episode in episodes) else 0
+            sampling = any(x.sampling for x in self.scheduler.playing if x.group is group)
+            group.age = group.age + 1 if sampling or any(x.stale for x in episodes) else 0
             if group.age > self.args.max_lag:
                 self.scheduler.withdraw(group)
                 self.groups.remove(group)

@@ -31,6 +31,8 @@ class Reply(NamedTuple):
     log_probs: list[float]  # the sampler's own
     text: str
     stop: str  # "stop" at a stop token or string, or "length" at a limit
+    weights: str = ""  # names those that drew it, if a server did
+    stale: bool = False  # whether they have been replaced since
 
 
 class Turn(NamedTuple):
@@ -62,6 +64,7 @@ class Episode:
     options: dict[str, Any] = field(default_factory=dict)  # tools, stop strings and the like
     start_info: dict[str, Any] = field(default_factory=dict)  # what its reset gave
     samples: int | None = None  # of a held-out problem: --eval-samples
+    weights: list[str] = field(default_factory=list)  # of each turn: see Reply
 
     @property
     def reward(self) -> float:
@@ -101,6 +104,8 @@ class Episode:
         for token, log_prob in zip(reply.tokens, reply.log_probs, strict=True):
             self.add_sample(token, log_prob)
         self.stops.append(reply.stop)
+        self.weights.append(reply.weights)
+        self.stale = len(self.sampled) if reply.stale else self.stale
 
     def add_reward(self, reward: float, info: dict[str, Any]) -> None:
         """What the last reply earned."""

@@ -1,6 +1,9 @@
 """Fitting a larger model in memory: LoRA, activation checkpointing, and sharding over ranks."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,9 +75,42 @@ def shard(model: LanguageModel, device: torch.device) -> None:
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     mixed = MixedPrecisionPolicy(model.precision, torch.float32, cast_forward_inputs=False)
     for module in [*decoder_layers(model.network), model]:
+        for weight in module.parameters():  # only now, so that one layer at a time is float32
+            if weight.dtype != torch.float32:
+                weight.data = weight.data.float()
         sharded = fully_shard(module, mesh=mesh, mp_policy=mixed)
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+
+
+@contextmanager
+def computing_in_float32(network: nn.Module) -> Iterator[None]:
+    """Each module has float32 weights only while it computes."""
+    narrow: dict[Tensor, Tensor] = {}
+
+    def widen(module: nn.Module, inputs: tuple) -> tuple:
+        for weight in module.parameters(recurse=False):
+            narrow[weight], weight.data = weight.data, weight.data.float()
+        return tuple(
+            x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs
+        )
+
+    def restore(module: nn.Module, *_: object) -> None:
+        for weight in module.parameters(recurse=False):
+            weight.data = narrow.pop(weight, weight.data)
+
+    with ExitStack() as stack:
+        for module in network.modules():
+            stack.enter_context(module.register_forward_pre_hook(widen))
+            stack.enter_context(module.register_forward_hook(restore, always_call=True))
+        yield
+
+
+def on_disk(values: Tensor, path: Path) -> Tensor:
+    """A float32 copy in a file, which takes no more memory than the system can spare."""
+    path.write_bytes(bytes(4 * values.numel()))  # a full disk raises here, and kills if mapped
+    mapped = torch.from_file(str(path), shared=True, size=values.numel(), dtype=torch.float32)
+    return mapped.view(values.shape).copy_(values)
 
 
 def own_shard(parameter: Any, x: Tensor) -> Tensor:

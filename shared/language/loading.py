@@ -1,6 +1,7 @@
 """Loading a model, and finding out by trial what it can do."""
 
 import hashlib
+import re
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -10,9 +11,10 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from shared.errors import UserError, describe, import_extra, require
-from shared.flags import Adjustable, Count, Kwargs, Movable, Positive
+from shared.flags import Adjustable, Count, Kwargs, Movable, Positive, Seconds
 from shared.language.chat import Chat, adapter_base
 from shared.language.episodes import Episode
+from shared.language.kv_cache import PagedCache, Row
 from shared.language.model import LanguageModel
 from shared.text_envs.contract import checked_options
 from shared.text_envs.messages import images_of, tidy
@@ -41,6 +43,14 @@ class ModelFlags:
     """Of the compute; weights stay float32. auto is bf16 on a GPU that has it."""
     micro_batch_tokens: Adjustable[Count] = 1024
     """Tokens in one forward pass. Changes memory and speed, never the gradient."""
+    sampler: Adjustable[Literal["builtin", "vllm"]] = "builtin"
+    """Who samples: this process, or the `vllm serve` processes at --sampler-urls."""
+    sampler_urls: Adjustable[list[str]] = field(default_factory=list)
+    """Their addresses, such as http://127.0.0.1:8000. They must see the run folder."""
+    sampler_timeout: Adjustable[Seconds] = 600.0
+    """Seconds that a server may take over a reply, or that all of them may be down."""
+    shard_checkpoints: Adjustable[bool | None] = None
+    """Under torchrun, each rank saves its own shards. Default: from 250M trained parameters."""
     activation_checkpointing: Adjustable[bool] = False
     """Recompute activations in the backward pass, to save memory."""
 
@@ -54,7 +64,7 @@ def load_chat(args: ModelFlags) -> Chat:
     )
 
 
-def load_weights(model: str, vision: bool, dtype: torch.dtype) -> Any:
+def load_weights(model: str, vision: bool, dtype: Any) -> Any:
     """An adapter is merged into the model that it belongs to."""
     loader: Any = AutoModelForImageTextToText if vision else AutoModelForCausalLM
     try:
@@ -72,7 +82,7 @@ def load_weights(model: str, vision: bool, dtype: torch.dtype) -> Any:
     return network
 
 
-def load_network(args: ModelFlags, chat: Chat, dtype: torch.dtype) -> Any:
+def load_network(args: ModelFlags, chat: Chat, dtype: torch.dtype | str) -> Any:
     """The model as published, on the CPU. A vision tower and its connector are frozen."""
     network = load_weights(args.model, chat.vision, dtype)
     if chat.vision:
@@ -84,7 +94,7 @@ def load_network(args: ModelFlags, chat: Chat, dtype: torch.dtype) -> Any:
 
 def fingerprint(network: nn.Module) -> str:
     """Tells one set of starting weights from another, whatever their folder is called."""
-    samples = torch.cat([p.detach().flatten()[:64] for p in network.parameters()])
+    samples = torch.cat([p.detach().flatten()[:64].float() for p in network.parameters()])
     return hashlib.sha256(samples.numpy().tobytes()).hexdigest()
 
 
@@ -108,10 +118,17 @@ def matches_own_forward(model: LanguageModel, chat: Chat, contents: list[Any]) -
         logits[model.placeholders] = -torch.inf
         expected.append(logits.log_softmax(-1)[episode.tokens[-1]])
     try:
-        scored = model(tuple(episodes))[0]
-    except (RuntimeError, TypeError, ValueError):  # the model cannot take such a mask or images
+        results = [model(tuple(episodes))[0]]
+        if len(episodes) > 1:  # the sampler's way too
+            rows = [Row(e.tokens[:-1], e.positions[:-1], e.images) for e in episodes]
+            hidden = PagedCache(model, budget=len(rows[0].tokens) - 1).read(rows)
+            results.append(model.next_token_log_probs(hidden)[:, episodes[0].tokens[-1]])
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        if re.search("(?i)device|cuda|memory|allocate", str(error)):  # not the model's doing
+            raise
+        print(f"{type(model.network).__name__} refuses a trial pass ({describe(error)[:200]}).")
         return False
-    return torch.allclose(scored, torch.stack(expected), atol=2e-3 / model.temperature, rtol=0)
+    return all((x - torch.stack(expected)).abs().max() < 2e-3 / model.temperature for x in results)
 
 
 def probe(network: Any, chat: Chat) -> tuple[bool, bool]:

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shared.errors import require
+from shared.language import attention
 from shared.language.episodes import Episode, Position, Segment
 from shared.language.packing import Pack, join_images
 
 LOGITS_PER_CHUNK = 2**25  # 134 MB in float32
+MOST_MASKED = 2048  # tokens in a pack that attends through one mask, of their number squared
 
 
 class LanguageModel(nn.Module):
@@ -24,6 +26,7 @@ class LanguageModel(nn.Module):
         # Recurrent and convolutional layers ignore attention masks, so rows cannot be packed.
         self.packs = kinds <= {"full_attention", "sliding_attention"}
         self.sees_images = False
+        attention.install(network)
         self.heads = nn.ModuleDict()  # a script's own, each from [S, H] to [S, any width]
         # A sampled placeholder would be read as part of an image, so its probability is zero.
         ids = [getattr(network.config, f"{kind}_token_id", None) for kind in ("image", "video")]
@@ -87,7 +90,9 @@ class LanguageModel(nn.Module):
     def read_pack(self, pack: Pack, cache: Any = None) -> Tensor:
         """[L, H]. A pack of one episode needs no mask, which allows faster attention kernels."""
         mask = None
-        if len(pack.paths) > 1:
+        if len(pack.tokens) > MOST_MASKED and self.packs and cache is None:
+            mask = attention.Branches(self.config, pack.paths, self.device).as_mask()
+        elif len(pack.paths) > 1:
             depths = self.tensor(pack.depths)
             mask = self.attention_mask(pack.visible(self.device)[None], depths[None], depths)
         return self.read([pack.tokens], [pack.positions], pack.images, mask, cache)[0]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from shared import ranks
-from shared.checkpoints import atomic_folder
 from shared.errors import require
 from shared.hardware import compute_dtype
 from shared.language import loading
@@ -18,10 +17,13 @@ from shared.language.episodes import Batch, Episode, Segment
 from shared.language.loading import ModelFlags
 from shared.language.model import LanguageModel
 from shared.language.packing import split_by_tokens
-from shared.language.sampler import TokenSampler
+from shared.language.sampler import BaseSampler, TokenSampler
 from shared.language.weights import NamedOptimizerState, for_saving, shaped_like
 from shared.parts import RunPart
 from shared.run import Run
+
+LARGE = 250_000_000  # trained parameters, from which ranks save their own shards
+PREFILL_FACTOR = 4  # a prefill keeps no activations, so it takes this many --micro-batch-tokens
 
 
 class Policy(RunPart):
@@ -38,9 +40,22 @@ class Policy(RunPart):
         """Each of `heads` makes a module for hidden states of a given size. See `outputs`."""
         self.args, self.chat, self.device = args, chat, device
         self.precision = compute_dtype(args.precision, device)
-        network = loading.load_network(args, chat, torch.float32)
-        self.origin = loading.fingerprint(network)
-        self.packs, self.sees_images = loading.probe(network.to(device), chat)
+        self.servers: Any = None
+        if getattr(args, "sampler", "") == "vllm" or getattr(args, "sampler_urls", None):
+            from shared.language.vllm import VllmSampler
+
+            self.servers = VllmSampler(args, chat)  # refuses a wrong server before the long wait
+        if ranks.world_size() > 1:  # it stays as published, and on the CPU, until it is sharded
+            from shared.language.large_models import computing_in_float32
+
+            network = loading.load_network(args, chat, "auto")
+            with computing_in_float32(network):
+                self.packs, self.sees_images = loading.probe(network, chat)
+            self.origin = loading.fingerprint(network)
+        else:
+            network = loading.load_network(args, chat, torch.float32)
+            self.origin = loading.fingerprint(network)
+            self.packs, self.sees_images = loading.probe(network.to(device), chat)
         if not self.packs:
             print(f"{type(network).__name__} cannot share a batch: episodes run one at a time.")
         self.model = self.sampling_model = self.wrap(network)
@@ -54,11 +69,26 @@ class Policy(RunPart):
         self.lora: Any = None
         if args.lora_rank or args.activation_checkpointing or ranks.world_size() > 1:
             self.fit_in_memory()
+        # Ranks sample from whole copies, so that none waits for another. In bf16, a copy also
+        # saves casting every weight again at every token.
+        casts = self.precision != torch.float32 and not self.lora
+        if not self.servers and (casts or ranks.world_size() > 1):
+            self.sampling_model = self.frozen_copy()
+            if self.lora:
+                from shared.language.large_models import add_lora
+
+                self.lora = add_lora(
+                    self.sampling_model.network, self.lora.peft_config["default"].r
+                )
         chat.place = self.sampling_model.place
         # With LoRA, the reference is the same model with its adapters switched off.
         self.reference = self.frozen_copy() if reference and not self.lora else None
         self.backbone = {n: p for n, p in network.named_parameters() if p.requires_grad}
         self.trainable = self.backbone | dict(self.heads.named_parameters("heads"))
+        asked = getattr(args, "shard_checkpoints", None)
+        self.in_shards = (
+            sum(map(torch.numel, self.parameters())) >= LARGE if asked is None else asked
+        )
 
     def fit_in_memory(self) -> None:
         from shared.language import large_models
@@ -72,11 +102,8 @@ class Policy(RunPart):
                 large_models.narrow_frozen_weights(network, self.precision)
         if args.activation_checkpointing:
             large_models.checkpoint_activations(network)
-        if sharded:  # ranks sample from whole copies, so that none waits for another
+        if sharded:
             large_models.shard(self.model, self.device)
-            self.sampling_model = self.frozen_copy()
-            if args.lora_rank:
-                self.lora = large_models.add_lora(self.sampling_model.network, args.lora_rank)
 
     def wrap(self, network: Any) -> LanguageModel:
         model = LanguageModel(network, self.args.temperature, self.precision)
@@ -95,17 +122,25 @@ class Policy(RunPart):
         """Returns the gradient's length before clipping, over all shards."""
         return ranks.whole(torch.nn.utils.clip_grad_norm_(self.parameters(), max_norm))
 
-    def sampler(self, seed: int | None) -> TokenSampler:
+    def sampler(self, seed: int | None) -> BaseSampler:
         """One with the present weights, good until they move. Without a seed it is greedy."""
+        if self.servers:
+            return self.servers.serving(self, seed)
         generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
-        budget = self.args.micro_batch_tokens
+        budget = PREFILL_FACTOR * self.args.micro_batch_tokens
         sampler = TokenSampler(self.sampling_model, self.chat, generator, budget)
         if self.sampling_model is not self.model:
             sampler.load_weights((name, ranks.whole(p)) for name, p in self.backbone.items())
         return sampler
 
     def for_sampling(self) -> LanguageModel:
-        return self.sampler(None).model
+        self.sampler(None)
+        return self.sampling_model
+
+    def differs_from_sampler(self, episodes: list[Episode]) -> bool:
+        """Whether their log-probabilities may be other than the trainer would give them."""
+        lagging = any(episode.stale for episode in episodes)
+        return lagging or self.precision != torch.float32 or bool(self.servers)
 
     # ---- Scoring the sampled tokens ----
 
@@ -176,15 +211,21 @@ class Policy(RunPart):
     # ---- As a part of a run ----
 
     def attach(self, run: Run) -> None:
-        if self.precision != torch.float32:  # rounding differs between sampling and scoring
+        if self.servers:
+            self.servers.attach(run)
+        if self.precision != torch.float32:  # rounding depends on a micro-batch's shape
             run.ratio_tolerance = 1.0
 
+    def end_iteration(self) -> dict[str, int]:
+        return self.servers.end_iteration() if self.servers else {}
+
     def for_checkpoint(self, optimizer: torch.optim.Optimizer) -> NamedOptimizerState:
-        return NamedOptimizerState(optimizer, self.trainable)
+        return NamedOptimizerState(optimizer, self.trainable, self.in_shards)
 
     def state_dict(self) -> dict[str, Any]:
         tensors = self.trainable | dict(self.heads.named_buffers("heads"))
-        return {"origin": self.origin, "weights": {n: for_saving(x) for n, x in tensors.items()}}
+        weights = {name: for_saving(x, self.in_shards) for name, x in tensors.items()}
+        return {"origin": self.origin, "weights": weights}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -205,26 +246,6 @@ class Policy(RunPart):
 
         Those weights also go to the folder `adapter`, by themselves.
         """
-        weights = self.state_dict()["weights"]
-        if ranks.rank() > 0:
-            return
-        network = loading.load_network(self.args, self.chat, torch.float32)
-        if self.args.lora_rank:
-            from shared.language.large_models import add_lora
+        from shared.language.saving import save_policy
 
-            lora = add_lora(network, self.args.lora_rank)
-        for name in self.backbone:
-            network.get_parameter(name).data = weights.pop(name)
-        if adapter and self.args.lora_rank:
-            base = Path(self.args.model)
-            base_name = str(base.absolute()) if base.exists() else self.args.model
-            lora.peft_config["default"].base_model_name_or_path = base_name
-            with atomic_folder(adapter) as draft:
-                lora.save_pretrained(draft, save_embedding_layers=False)
-        with atomic_folder(folder) as draft:
-            (lora.merge_and_unload() if self.args.lora_rank else network).save_pretrained(draft)
-            self.chat.processor.save_pretrained(draft)
-            if self.chat.vision:  # a video processor with no file of its own reads this one
-                self.chat.processor.image_processor.save_pretrained(draft)
-            if weights:
-                torch.save(weights, draft / "heads.pt")
+        save_policy(self, folder, adapter)

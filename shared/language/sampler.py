@@ -1,7 +1,8 @@
 """The sampler, which is the loop over tokens. It takes episodes and gives replies."""
 
+import math
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,14 +11,10 @@ from torch import Tensor
 from shared.errors import require
 from shared.language.chat import Chat
 from shared.language.episodes import Episode, Reply
-from shared.language.kv_cache import (
-    EpisodeKV,
-    KVCache,
-    OwnCache,
-    prefill_observations,
-    prefill_prompts,
-)
+from shared.language.kv_cache import PagedCache, Row, read_alone
 from shared.language.model import LanguageModel
+
+STEPS_BETWEEN_LOOKS = 4  # at the environments, whose answers may be waiting to join
 
 
 def sample_tokens(log_probs: Tensor, generator: torch.Generator) -> Tensor:
@@ -32,93 +29,95 @@ def sample_tokens(log_probs: Tensor, generator: torch.Generator) -> Tensor:
 class BaseSampler(Protocol):
     """All that a script may ask of a sampler. It changes no episode."""
 
-    def replies(
-        self, episodes: list[Episode], max_tokens: int, max_turns: int
+    def next_replies(
+        self, episodes: list[Episode], max_tokens: int
     ) -> Iterator[tuple[Episode, Reply]]:
-        """One for each episode, as soon as it ends. After `max_turns`, no KV cache is kept."""
+        """Work on a reply for each for a short while, and give those that end, if any.
+
+        The others go on in the next call, unless that leaves their episodes out.
+        """
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None: ...
 
+    def replies(self, episodes: list[Episode], max_tokens: int) -> Iterator[tuple[Episode, Reply]]:
+        """One for each episode, as soon as it ends."""
+        waiting = dict.fromkeys(episodes)
+        while waiting:
+            for episode, reply in self.next_replies(list(waiting), max_tokens):
+                del waiting[episode]
+                yield episode, reply
 
-class TokenSampler:
-    """Samples from the whole distribution, or takes its mode where `generator` is None."""
+
+class TokenSampler(BaseSampler):
+    """Continuous batching: each forward pass serves whichever episodes want a token just then.
+
+    It samples from the whole distribution, or takes its mode where `generator` is None.
+    """
 
     def __init__(
         self, model: LanguageModel, chat: Chat, generator: torch.Generator | None, budget: int
     ) -> None:
-        """`budget` is the most tokens in one forward pass of a prefill."""
-        self.model, self.chat, self.generator, self.budget = model, chat, generator, budget
-        self.cached: WeakKeyDictionary[Episode, EpisodeKV] = WeakKeyDictionary()  # between turns
+        """`budget` is the most tokens that one forward pass prefills."""
+        self.model, self.chat, self.generator = model, chat, generator
+        self.cache = PagedCache(model, budget)
+        self.rows: WeakKeyDictionary[Episode, Row] = WeakKeyDictionary()  # also between turns
+        self.under_way: dict[Episode, Reply] = {}
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.cached.clear()
+        self.cache, self.under_way = PagedCache(self.model, self.cache.budget), {}
+        self.rows.clear()
         for name, values in weights:
             self.model.network.get_parameter(name).copy_(values)
 
-    @torch.no_grad()
-    def replies(
-        self, episodes: list[Episode], max_tokens: int, max_turns: int
-    ) -> Iterator[tuple[Episode, Reply]]:
-        for episode in [episode for episode in self.cached if episode.ending]:
-            del self.cached[episode]
-        with self.model.autocast():  # held open so that weights are cast once, not once a token
-            for batch, cache, hidden in self.prefill(episodes, max_tokens):
-                yield from self.decode(batch, cache, hidden, max_tokens, max_turns)
-
-    def prefill(
-        self, episodes: list[Episode], room: int
-    ) -> Iterator[tuple[list[Episode], Any, Tensor]]:
-        """Batches of episodes, each with its KV cache and its last hidden states, [N, H]."""
-        if not self.model.packs:
-            for e in episodes:
-                own = OwnCache(self.model)
-                yield [e], own, own.extend([e.tokens], [e.positions], list(e.images.values()))
-        elif episodes:
-            new = [episode for episode in episodes if episode not in self.cached]
-            known = [episode for episode in episodes if episode in self.cached]
-            states = prefill_prompts(self.model, new, self.budget)
-            if earlier := [self.cached.pop(episode) for episode in known]:
-                states += prefill_observations(self.model, known, earlier, self.budget)
-            cache = KVCache(self.model, [kv for kv, _ in states], room)
-            hidden = torch.stack([last for _, last in states])
-            del states
-            yield new + known, cache, hidden
+    def admit(self, episodes: list[Episode]) -> None:
+        wanted = episodes
+        if not self.model.packs:  # one at a time
+            wanted = [x for x in episodes if x in self.under_way] or episodes[:1]
+        for episode in [x for x in self.rows if x.ending] + [*self.under_way.keys() - wanted]:
+            self.rows.pop(episode, None)
+            self.under_way.pop(episode, None)
+        for episode in (x for x in wanted if x not in self.under_way):
+            self.rows.setdefault(episode, Row()).catch_up(episode)
+            self.under_way[episode] = Reply([], [], "", "")
 
     def draw(self, hidden: Tensor) -> Iterator[tuple[int, float]]:
-        """A token and its log-probability for each row."""
+        """A token and its log-probability for each row, in the step's one read of the device."""
         log_probs = self.model.next_token_log_probs(hidden)  # [N, V]
-        require(not log_probs[:, 0].isnan().any(), "The model's output is NaN. Try a lower --lr.")
         if self.generator is None:
             tokens = log_probs.argmax(-1, keepdim=True)
-        else:
-            tokens = sample_tokens(log_probs, self.generator)
-        return zip(tokens[:, 0].tolist(), log_probs.gather(1, tokens)[:, 0].tolist(), strict=True)
+        else:  # a NaN sends the search past the end
+            tokens = sample_tokens(log_probs, self.generator).clamp(max=log_probs.shape[1] - 1)
+        drawn = torch.cat([tokens.double(), log_probs.gather(1, tokens).double()], dim=1)
+        for token, log_prob in drawn.tolist():
+            require(not math.isnan(log_prob), "The model's output is NaN. Try a lower --lr.")
+            yield int(token), log_prob
 
-    def decode(
-        self, batch: list[Episode], cache: Any, hidden: Tensor, max_tokens: int, max_turns: int
+    @torch.no_grad()
+    def step(self, max_tokens: int) -> list[tuple[Episode, Reply]]:
+        """One more token for each reply under way. Returns those that it ends."""
+        batch, ended = list(self.under_way.items()), []
+        rows = [self.rows[episode] for episode, _ in batch]
+        hidden = self.cache.read(rows) if self.model.packs else read_alone(self.model, rows[0])
+        for (episode, reply), row, drawn in zip(batch, rows, self.draw(hidden), strict=True):
+            row.append(drawn[0])
+            reply.tokens.append(drawn[0])
+            reply.log_probs.append(drawn[1])
+            stopped = self.chat.has_stopped(reply.tokens, episode.options.get("stop", []))
+            full = len(reply.tokens) == max_tokens or len(row.tokens) >= self.chat.max_context
+            if stopped or full:
+                text = self.chat.reply(row.tokens, start=len(episode.tokens))
+                ended.append(
+                    (episode, reply._replace(text=text, stop="stop" if stopped else "length"))
+                )
+                del self.under_way[episode]
+        return ended
+
+    def next_replies(
+        self, episodes: list[Episode], max_tokens: int
     ) -> Iterator[tuple[Episode, Reply]]:
-        tokens: dict[Episode, list[int]] = {episode: [] for episode in batch}
-        log_probs: dict[Episode, list[float]] = {episode: [] for episode in batch}
-        for count in range(1, max_tokens + 1):
-            finished = []
-            for row, (token, log_prob) in enumerate(self.draw(hidden)):
-                episode = batch[row]
-                tokens[episode].append(token)
-                log_probs[episode].append(log_prob)
-                stopped = self.chat.has_stopped(tokens[episode], episode.options.get("stop", []))
-                full = len(episode.tokens) + count >= self.chat.max_context
-                if stopped or full or count == max_tokens:
-                    finished.append(row)
-                    if self.model.packs and len(episode.stops) + 1 < max_turns:
-                        self.cached[episode] = cache.copy_row(row)
-                    text = self.chat.reply([episode.tokens[-1], *tokens[episode]], start=1)
-                    stop = "stop" if stopped else "length"
-                    yield episode, Reply(tokens[episode], log_probs[episode], text, stop)
-            if len(finished) == len(batch):
-                return
-            if finished:
-                batch = [batch[row] for row in cache.drop(finished)]
-            places = [episode.next_position() + count - 1 for episode in batch]
-            newest = [tokens[episode][-1:] for episode in batch]
-            hidden = cache.extend(newest, [[(i, i, i)] for i in places], [])
+        self.admit(episodes)
+        for _ in range(STEPS_BETWEEN_LOOKS if self.under_way else 0):
+            if ended := self.step(max_tokens):
+                return iter(ended)
+        return iter(())

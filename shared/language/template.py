@@ -105,7 +105,7 @@ class Template:
                 require(
                     text.count(mark) == 1,
                     f"The chat template {'repeats' if mark in text else 'drops'} the {parts[i][0]} "
-                    f"message of {', '.join(x[0] for x in parts)}. Use other roles, or another model.",
+                    f"message of {', '.join(x[0] for x in parts)}. Use other roles or models.",
                 )
             self.checked.add(shape)
         return write(messages, options, *more)

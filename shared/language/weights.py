@@ -1,4 +1,4 @@
-"""Weights and optimiser state as whole, named tensors, so that any number of ranks can resume."""
+"""Weights and optimiser state as named tensors, so that any number of ranks can resume."""
 
 from typing import Any
 
@@ -8,15 +8,20 @@ from torch import Tensor
 from shared import ranks
 
 
-def for_saving(x: Any) -> Any:
+def for_saving(x: Any, in_shards: bool = False) -> Any:
+    """Whole on rank 0, unless each rank is to save its own shard."""
     if not torch.is_tensor(x):
         return x
+    if in_shards and hasattr(x, "device_mesh"):
+        return x.detach()
     x = ranks.whole(x.detach())
     return x.cpu() if ranks.rank() == 0 else torch.empty(0)
 
 
 def shaped_like(parameter: Tensor, x: Any) -> Any:
     """A saved value on the device of `parameter`, or this rank's share of it."""
+    if callable(x):  # it lies in the checkpoint's shards
+        return x(parameter)
     if not torch.is_tensor(x):
         return x
     if x.ndim and hasattr(parameter, "device_mesh"):
@@ -29,7 +34,10 @@ def shaped_like(parameter: Tensor, x: Any) -> Any:
 class NamedOptimizerState:
     """A parameter that is not in `names` goes by its place in the optimiser."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, names: dict[str, Tensor]) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, names: dict[str, Tensor], in_shards: bool = False
+    ) -> None:
+        self.in_shards = in_shards
         self.optimizer, self.names = optimizer, {id(p): name for name, p in names.items()}
         self.first_rates = [group["lr"] for group in optimizer.param_groups]
 
@@ -43,7 +51,10 @@ class NamedOptimizerState:
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {
-            name: {key: for_saving(x) for key, x in self.optimizer.state[parameter].items()}
+            name: {
+                key: for_saving(x, self.in_shards)
+                for key, x in self.optimizer.state[parameter].items()
+            }
             for name, parameter in self.parameters.items()
             if self.optimizer.state.get(parameter)
         }

@@ -74,7 +74,6 @@ class TextEnvs(today.TextEnvs):
         self.reports.episodes, self.reports.unlogged = episodes, list(episodes)
 
     def turn_loop(self, sampler: Any) -> list[list[Episode]]:
-        limits = self.given.max_new_tokens, self.given.max_turns
         while self.playing():
             for episode, feedback in self.receive():
                 if episode.sampled:
@@ -85,7 +84,7 @@ class TextEnvs(today.TextEnvs):
                     self.finish(episode, "max_context")
                 else:
                     episode.add_segment(feedback.observation)
-            for episode, reply in sampler.replies(self.ready(), *limits):
+            for episode, reply in sampler.next_replies(self.ready(), self.given.max_new_tokens):
                 episode.add_reply(reply)
                 self.send(episode, reply.text)
         return self.played

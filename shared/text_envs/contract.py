@@ -88,7 +88,7 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def own_options(env: Any) -> dict[str, Any]:
     """An attribute that has one of the names but another type is the environment's own affair."""
-    found = {name: getattr(env, name, None) for name in OPTIONS}
+    found: dict[str, Any] = {name: getattr(env, name, None) for name in OPTIONS}
     found = {name: x for name, x in found.items() if isinstance(x, OPTIONS[name])}
     if not all(callable(tool) or isinstance(tool, dict) for tool in found.get("tools", ())):
         del found["tools"]

@@ -85,7 +85,7 @@ class RewardFunction:
     def call_here(self, reply: ReplyText, row: Row) -> Any:
         bound = self.bind(reply, row)
         try:
-            result = self.function(*bound.args, **bound.kwargs)
+            result: Any = self.function(*bound.args, **bound.kwargs)
             if inspect.iscoroutine(result):
                 result = self.loop.run_until_complete(result) if self.loop else finished(result)
         except UserError:
@@ -138,7 +138,9 @@ def total_reward(
     functions: list[RewardFunction], reply: ReplyText, row: Row
 ) -> tuple[float, dict[str, Any]]:
     """The sum and the step's `info`, whose `rewards` holds the parts."""
-    totals, parts, info = [], {}, {}
+    totals: list[float] = []
+    parts: dict[str, float] = {}
+    info: dict[str, Any] = {}
     for function in functions:
         source, result = f"{row.where}: the reward function", function(reply, row)
         if isinstance(result, Mapping):

@@ -2,10 +2,11 @@
 
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
 from tqdm import tqdm
@@ -16,6 +17,7 @@ from shared.text_envs.threads import EnvThread, HostingFlags, ThreadPool
 
 BACK_OFF = 0.2  # seconds before the first retry; it doubles for each further one
 TICK = 0.05  # how often time limits are looked at while nothing happens
+QUICK = 0.1  # seconds; a task whose calls mostly take longer is not waited for
 
 
 @dataclass
@@ -60,6 +62,8 @@ class Attempt:
     call: Future[Outcome] | None = None  # None while it is the sampler's turn
     prefill: str = ""
     wanted: bool = True
+    sampling: bool = False  # its reply is under way
+    leaving: bool = False  # its last reply has been sent
 
 
 class Scheduler:
@@ -70,6 +74,7 @@ class Scheduler:
         self.playing: list[Attempt] = []
         self.proven: set[Task] = set()  # have started at least once
         self.pass_seconds = 0.0  # that the sampler last took
+        self.durations: defaultdict[Any, deque] = defaultdict(lambda: deque(maxlen=9))  # of calls
         self.counts: Counter[tuple[str, str]] = Counter()  # of failures, by kind and environment
         self.explained: set[tuple[str, str]] = set()
 
@@ -102,31 +107,35 @@ class Scheduler:
     def launch(self) -> None:
         now, left = time.monotonic(), []
         wanted = {attempt.group.task for attempt in self.waiting}
+        room = self.args.sample_batch_size - sum(not x.leaving for x in self.playing)
         for attempt in self.waiting:
             task, seed = attempt.group.task, attempt.group.seed
-            due = attempt.not_before <= now and len(self.playing) < self.args.sample_batch_size
+            due = attempt.not_before <= now and room > 0
             if due and (env := self.pool.take(task, attempt.avoid, wanted)):
                 attempt.env, attempt.call = env, env.reset(task, seed)
                 self.playing.append(attempt)
+                room -= 1
             else:
                 left.append(attempt)
         self.waiting = left
 
     def patience(self, env: EnvThread) -> float:
-        """How long a call may hold the sampler up, for the sake of a larger batch."""
+        """How long a call may hold the sampler up, so that its episode joins the next pass."""
         seconds = min(self.pass_seconds / 2, 2.0)
-        if env.server or not self.in_step:
+        is_slow = median(self.durations[env.meant_for, env.phase] or [0]) > QUICK
+        if env.server or is_slow or not self.in_step:
             return seconds
         return 10.0 if env.phase == "start-up" else max(seconds, 0.5)
 
     def wait(self) -> None:
-        calls = {attempt.call: attempt.env for attempt in self.playing if attempt.call}
-        while pending := {call: env for call, env in calls.items() if not call.done()}:
+        calls = {attempt.call: attempt for attempt in self.playing if attempt.call}
+        awaited = {call: x.env for call, x in calls.items() if not x.leaving}
+        while pending := {call: env for call, env in awaited.items() if not call.done()}:
             left = max(x.since + self.patience(x) for x in pending.values()) - time.monotonic()
             if left <= 0:
                 break
             wait(pending, min(left, TICK))
-        if calls:
+        if calls and len(calls) == len(self.playing):  # the sampler has nothing to do
             wait(calls, TICK, FIRST_COMPLETED)
         elif not self.playing:  # all are backing off
             time.sleep(TICK)
@@ -150,6 +159,7 @@ class Scheduler:
             self.fail(attempt, f"its episode took {env.spent:.3g} s", timed_out=True)
         else:
             self.proven.add(attempt.group.task)
+            self.durations[attempt.group.task, env.phase].append(env.last)
             return call.result()
         return None
 

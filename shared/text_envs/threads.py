@@ -29,7 +29,7 @@ HIDDEN_SIGNALS = (
 @dataclass(kw_only=True)
 class HostingFlags(TaskFlags):
     sample_batch_size: Adjustable[Count] = 128
-    """Episodes under way at once, on each rank."""
+    """Episodes under way at once, on each rank. As one ends, another takes its place."""
     concurrent_envs: Adjustable[bool] = True
     """Step each environment on a thread of its own. Turn off for code that is not thread-safe."""
     env_workers: Adjustable[Count | None] = None
@@ -57,7 +57,7 @@ class EnvThread:
         self.meant_for: Task | None = None  # that it has open, or is opening
         self.episodes = 0  # that it has started
         self.phase, self.since, self.deadline = "", 0.0, math.inf  # of the call under way
-        self.spent = 0.0  # seconds, in this episode's calls
+        self.spent = self.last = 0.0  # seconds, in this episode's calls and in the last one
         self.calls: queue.SimpleQueue = queue.SimpleQueue()
         self.thread = None
         if server or args.concurrent_envs:  # a daemon, so that a hung call cannot keep us alive
@@ -95,7 +95,8 @@ class EnvThread:
         self.deadline = self.since + seconds
 
     def timed(self, outcome: Outcome) -> Outcome:
-        self.spent += time.monotonic() - self.since
+        self.last = time.monotonic() - self.since
+        self.spent += self.last
         return outcome
 
     def reset(self, task: Task, seed: int) -> Future[Outcome]:
