@@ -13,7 +13,7 @@ import numpy as np
 from shared.errors import import_extra
 
 GOAL, GOAL_ANGLE = 256 + 256j, np.pi / 4
-BAR, TIME_LIMIT, SUCCESS_REWARD = 0.95, 300, 50.0
+BAR, TIME_LIMIT, SUCCESS_REWARD = 0.95, 300, 30.0
 FINE, CURVE = 15.0, 3.3  # an action a stands for FINE * sinh(CURVE * a) pixels
 STATE_SIZE, OBS_SIZE = 5, 17
 
@@ -56,8 +56,12 @@ def pusher_velocities(position: np.ndarray, velocity: np.ndarray, target: np.nda
 
 
 def reward_for(coverage: Any) -> Any:
-    """No step pays more than 0 but the one that succeeds, so it never pays to wait."""
-    return np.where(coverage > BAR, SUCCESS_REWARD, coverage / BAR - 1)
+    """From -1 with no overlap to 0 at the bar, so that it never pays to wait, and then a prize.
+
+    Halving what is uncovered always earns the same, so the last pixels count as much as the first.
+    """
+    uncovered = np.maximum(1 - coverage, 1 - BAR)
+    return np.where(coverage > BAR, SUCCESS_REWARD, np.log(uncovered) / np.log(1 - BAR) - 1)
 
 
 class PushT(gym.Env):

@@ -23,6 +23,7 @@ SET_UP = (
     ".venv-robomimic/bin/pip install -r envs/requirements/robomimic.txt"
 )
 USE_IT = f"Run this with .venv-robomimic/bin/python. To make that, in the checkout: {SET_UP}"
+VERSIONS = ("1.4.1", "1.5.2")  # their `object` has the same width, and another meaning
 ARM_KEYS = ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos")
 SUBSTEPS = 25  # of 2 ms each, for control at 20 Hz
 NULLSPACE_KP = 10.0  # robosuite's pull of the joints towards their first pose
@@ -44,7 +45,10 @@ def import_robosuite() -> Any:
             "On Debian, install libosmesa6, libgl1 and libglib2.0-0, and set MUJOCO_GL=osmesa."
         ) from error
     found = robosuite.__version__
-    require(found == "1.4.1", f"The robomimic tasks need robosuite 1.4.1, not {found}.\n{USE_IT}")
+    require(
+        found in VERSIONS,
+        f"The robomimic tasks need robosuite {' or '.join(VERSIONS)}, not {found}.\n{USE_IT}",
+    )
     return robosuite
 
 
@@ -78,7 +82,7 @@ def compiled_torques() -> Callable[..., np.ndarray]:
 
 
 def advance(task: Any, action: np.ndarray) -> None:
-    """The physics of robosuite's `step`, with its operational-space controller written out.
+    """The physics of robosuite 1.4's `step`, with its operational-space controller written out.
 
     In each substep robosuite computes the contacts three times, and looks up every name again.
     """
@@ -138,15 +142,21 @@ class Robomimic(gym.Env):
         self.cameras = cameras.split(",") if isinstance(cameras, str) else list(cameras)
 
         robosuite = import_robosuite()
-        self.settings = {
+        self.simulator_version = f"robosuite {robosuite.__version__[:3]}"
+        self.is_old = robosuite.__version__ == VERSIONS[0]
+        self.settings: dict[str, Any] = {
             "robots": "Panda",
-            "controller_configs": robosuite.load_controller_config(default_controller="OSC_POSE"),
             "control_freq": 20,
             "has_offscreen_renderer": bool(self.cameras),
             "use_camera_obs": False,
             "ignore_done": True,
             "hard_reset": False,  # which would rebuild the model, for a second or more
         }
+        if self.is_old:
+            controller = robosuite.load_controller_config(default_controller="OSC_POSE")
+            self.settings["controller_configs"] = controller
+        else:  # where that is the Panda's default
+            self.settings["seed"] = 0
         with global_seed(0):  # Lift draws its cube's size here, and every copy must get the same
             self.task = robosuite.make(self.robosuite_name, **self.settings)
             self.task.reset()
@@ -187,7 +197,9 @@ class Robomimic(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict]:
         super().reset(seed=seed)
-        with global_seed(int(self.np_random.integers(2**32))):
+        with global_seed(start := int(self.np_random.integers(2**32))):
+            if not self.is_old:  # it has a generator of its own, which its parts share
+                self.task.rng.bit_generator.state = np.random.PCG64(start).state
             self.task.reset()
         self.steps, self.succeeded = 0, False
         return self.observe(), {}
@@ -196,7 +208,10 @@ class Robomimic(gym.Env):
         action = np.asarray(action, np.float64)
         if action.shape != (7,) or not np.isfinite(action).all():
             raise UserError(f"An action must be 7 finite numbers, not {action.tolist()}.")
-        advance(self.task, action)
+        if self.is_old:
+            advance(self.task, action)
+        else:
+            self.task.step(action)
         done = bool(self.task._check_success())
         self.steps, self.succeeded = self.steps + 1, self.succeeded or done
         terminated = done and bool(self.end_on_success)

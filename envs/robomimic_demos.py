@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tyro
 
-from envs.robomimic import Lift, Observation, Robomimic, Square
+from envs.robomimic import Lift, Observation, Robomimic, Square, import_robosuite
 from shared.errors import UserError, describe, reported, require
 
 Script = Callable[[Observation], Iterator[np.ndarray]]
@@ -86,13 +86,20 @@ TASKS: dict[str, tuple[type[Robomimic], Script]] = {
 }
 
 
+def for_script(env: Robomimic, obs: Observation) -> Observation:
+    """robosuite 1.5 gives the nut's own pose last, and 1.4 first."""
+    is_reordered = isinstance(env, Square) and not env.is_old
+    return obs | {"object": np.roll(obs["object"], 7 * is_reordered)}
+
+
 def play(
     env: Robomimic, script: Script, noise: float, rng: np.random.Generator
 ) -> dict[str, np.ndarray] | None:
     """One episode's arrays, under their names in the file, or None if it failed."""
     obs, _ = env.reset(seed=int(rng.integers(2**63)))
     rows: list[dict[str, Any]] = []
-    for planned in script(obs):
+    shown = for_script(env, obs)
+    for planned in script(shown):
         action = (planned.clip(-1, 1) + rng.normal(0, noise, 7)).clip(-1, 1).astype(np.float32)
         row = {"states": env.task.sim.get_state().flatten(), "actions": action}
         row |= {f"obs/{key}": x for key, x in obs.items()}
@@ -103,7 +110,8 @@ def play(
             return {name: np.array([row[name] for row in rows]) for name in rows[0]}
         if truncated:
             break
-        obs.update(next_obs)
+        obs = next_obs
+        shown.update(for_script(env, obs))
     return None
 
 
@@ -111,6 +119,7 @@ def write(path: Path, env: Robomimic, episodes: list[dict[str, np.ndarray]]) -> 
     import h5py
 
     about = {"env_name": env.robosuite_name, "env_kwargs": env.settings}
+    about["env_version"] = import_robosuite().__version__
     with h5py.File(path, "x") as file:  # x refuses a file that has appeared meanwhile
         data = file.create_group("data")
         data.attrs["total"] = sum(len(episode["actions"]) for episode in episodes)

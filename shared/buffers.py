@@ -33,8 +33,10 @@ class RolloutBuffer:
         rows = self.taken.min() if "valid" in self.columns else len(self.columns["reward"])
         return rows >= self.num_steps
 
-    def add(self, **step: Tensor | np.ndarray) -> None:
+    def add(self, **step: Any) -> None:
         """Keep one step. The arrays are not copied, so do not change them afterwards."""
+        if "lag" in step:  # an action from before this rollout was drawn by older weights
+            step["valid"] = step["valid"] & (step["lag"] <= len(self.columns["lag"]))
         for name, values in step.items():
             self.columns[name].append(values)
         self.taken += step.get("valid", 0)
@@ -47,19 +49,11 @@ class RolloutBuffer:
             ).to(device)
             for name, rows in self.columns.items()
         }
-        return close_gaps(batch, self.num_steps) if "valid" in batch else batch
+        if "valid" not in batch:
+            return batch
+        from shared.gaps import close_gaps
 
-
-def close_gaps(batch: Batch, num_steps: int) -> Batch:
-    """Keep each environment's valid rows, and cut its trajectory where another took over."""
-    valid = batch.pop("valid")
-    assert valid.sum(0).min() >= num_steps, "fill the buffer with `while not buffer.full`"
-    rows = (~valid).argsort(dim=0, stable=True)[:num_steps]  # [T, N]
-    envs = torch.arange(valid.shape[1], device=valid.device)
-    batch = {name: values[rows, envs] for name, values in batch.items()}
-    # The cut counts as a time limit, so the last real `next_obs` is bootstrapped from.
-    batch["truncated"][:-1] |= batch["first"][1:] & ~batch["terminated"][:-1]
-    return batch
+        return close_gaps(batch, self.num_steps)
 
 
 def minibatches(batch: Batch, size: int) -> Iterator[Batch]:

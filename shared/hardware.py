@@ -78,6 +78,7 @@ def choose_device(name: str) -> torch.device:
         f"--device {name} needs a GPU, and PyTorch {torch.__version__} sees {found or 'none'}.\n"
         "Use --device cpu, or check the driver and that PyTorch is a CUDA build.",
     )
+    require(not gpu_trouble(), f"{gpu_trouble()} Use --device cpu.")
     torch.cuda.set_device(int(index or 0))
     # cuDNN's attention plans anew for each shape, and with a mask gives NaN at some lengths.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -22,7 +22,13 @@ A = TypeVar("A", bound=RunFlags)
 
 # What a run writes before its first iteration has ended, beside its TensorBoard files.
 EARLY_FILES = {".lock", "config.json", CHECKPOINT, "metrics.jsonl", "transcripts.jsonl"}
-EARLY_FILES |= {"failed_batch.pt", "wandb", "config.json.tmp", f"{CHECKPOINT}.tmp"}
+EARLY_FILES |= {
+    "failed_batch.pt",
+    "wandb",
+    "sampler_weights",
+    "config.json.tmp",
+    f"{CHECKPOINT}.tmp",
+}
 
 
 def open_config(folder: str, named_by: str = "--run-dir") -> dict[str, Any]:

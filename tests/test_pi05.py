@@ -110,6 +110,9 @@ def test_prompts_are_those_of_transformers_processor():
     states = np.array([[-1.5, 0.0], [0.999, 7.0]], np.float32)
     assert ours.prompts(texts, states)[0] == "Task: touch the red dot, State: -1 128;\nAction: "
     pictures = hf.SiglipImageProcessorPil(size={"height": 32, "width": 32}, image_seq_length=16)
+    ours.state_width = 4
+    assert "State: -1 128 128 128;" in ours.prompts(texts, states)[0]
+    ours.state_width = 0
     theirs = hf.PI05Processor(pictures, tiny_processor().tokenizer, **ours.state.statistics)
     images = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
     expected = theirs([[image] for image in images], texts, state=states)

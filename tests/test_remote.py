@@ -141,6 +141,8 @@ def test_images_and_text_arrive_with_their_step(port):
         (1, [{"envs": 3, "shuffle": True, "text_as_list": True, "episode_info": False}]),
         (1, [{"envs": 2, "first_index": 7, "image": True}, {"envs": 1, "image": True}]),
         (2, [{}, {}, {"first_index": 1}]),
+        (2, [{"envs": 3, "shuffle": True}]),  # ragged: its episodes end in different steps
+        (4, [{"envs": 2}, {"first_index": 2}]),
     ],
 )
 def test_an_independent_client_drives_the_trainer(horizon, clients, port):
@@ -158,6 +160,13 @@ def test_an_independent_client_drives_the_trainer(horizon, clients, port):
         assert row["next_obs"].tolist() == [row["raw_obs"][0] + len(actions), *actions[-1]]
         stored.append((row["raw_obs"][0], actions.tolist(), row["reward"], row["terminated"]))
     sent = [(x["t"], x["actions"].tolist(), x["reward"], x["terminated"]) for y in logs for x in y]
+    if horizon > 1 and len(clients) < 3:  # the quicker ones run ahead of what is kept
+        kept = [
+            x for log in logs for env in range(3) for x in [y for y in log if y["env"] == env][:64]
+        ]
+        kept = [(x["t"], x["actions"].tolist(), x["reward"], x["terminated"]) for x in kept]
+        assert sorted(stored) == sorted(kept) and len(stored) == 3 * 64
+        return
     assert sorted(stored) == sorted(sent) and len(sent) == 3 * 64
     assert stats["charts/episodes"] == sum(x[3] for x in sent)
     assert stats["charts/episodic_return"] == stats["charts/episodic_length"] > 3
@@ -178,11 +187,36 @@ def test_our_client_satisfies_an_independent_server(scenario, count, replan):
         assert result is None and checked >= 19 * count
 
 
-def test_a_ragged_batch_gets_a_resync_and_a_reason(port, capsys):
-    run = background(plugrl_client.run, port, envs=2)
-    collect(fpo, port, *PROBE, "--num-envs", 2, "--num-steps", 4, "--horizon", 2)
-    assert set(run.result(30)) == {RESYNC, STOP}
-    assert "a ragged batch" in capsys.readouterr().err
+@pytest.mark.parametrize("script", [fpo, dppo])
+def test_a_ragged_clients_chunk_from_before_an_update_is_not_trained_on(script, port, monkeypatch):
+    ledger, drawn, trained, rollout = [], [], [], script.rollout
+    run = background(plugrl_client.run, port, envs=3, log=ledger)
+
+    def watched(agent, envs, *rest):
+        drawn.append(set())
+        step = type(envs).step_chunk
+        envs.step_chunk = lambda x: drawn[-1].update(x[:, 0, 0].tolist()) or step(envs, x)
+        batch = rollout(agent, envs, *rest)
+        trained.append(set(batch["next_obs"][..., 1].flatten().tolist()))
+        return batch
+
+    monkeypatch.setattr(script, "rollout", watched)
+    sizes = ["--num-envs", 3, "--num-steps", 4, "--minibatch-size", 6, "--total-steps", 48 * 8]
+    run_main(script, *remote(port, *PROBE, *sizes, "--horizon", 4, "--run-dir", "run"))
+    assert run.result(30) == [STOP] and max(x["checks/ratio_error"] for x in rows("run")) < 1e-4
+    # The client shows its last action, which names the chunk, whose first action was noted.
+    first_of = {np.float32(x["actions"][-1, 0]): x["actions"][0, 0] for x in ledger}
+    for own, lasts in zip(drawn, trained, strict=True):
+        assert len(lasts) == 12 and {first_of[np.float32(x)] for x in lasts} <= own
+
+
+def test_a_feedback_for_an_environment_with_no_chunk_gets_a_resync(port, capsys):
+    def tamper(message, number):
+        return message | {"env_indices": np.array([9])} if number == 1 else None
+
+    run = background(plugrl_client.run, port, tamper=tamper)
+    collect(fpo, port, *PROBE, "--num-envs", 1, "--num-steps", 4)
+    assert run.result(30) == [RESYNC, STOP] and "names environments [9]" in capsys.readouterr().err
 
 
 def drop(message):

@@ -1,6 +1,7 @@
 """The robomimic tasks. What needs robosuite runs in its own Python, as it does for a user."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import ENVIRON, ROOT, rows, run_main, same_weights
+from helpers import ENVIRON, ROOT, free_port, rows, run_main, same_weights
 
 from algos import clone, fpo
 from envs import robomimic, robomimic_demos
@@ -195,3 +196,42 @@ def test_the_recorder_refuses_bad_flags(options, message):
     with pytest.raises(UserError, match=message):
         robomimic_demos.main(**{"env": "Lift", "out": Path("new.hdf5"), **options})
     assert Path("old.hdf5").read_text() == "precious"
+
+
+NEWER = ROOT / ".venv-robomimic-1.5/bin/python"
+
+
+@pytest.mark.skipif(not NEWER.exists(), reason=f"no {NEWER}: see docs/robomimic.md")
+def test_robosuite_1_5_records_plays_and_refuses_a_policy_from_1_4():
+    h5py = pytest.importorskip("h5py", reason="needs the hdf5 extra")
+    code = """if True:
+        from pathlib import Path
+        from envs import robomimic, robomimic_demos
+        robomimic_demos.main("Square", Path("square.hdf5"), episodes=1, noise=0.02)
+        robomimic_demos.main("Lift", Path("new.hdf5"), episodes=1)
+        one, other = robomimic.Can(), robomimic.Can()
+        resets = one.reset(seed=1), other.reset(seed=1), one.reset(seed=2)
+        starts = [obs["object"].tolist() for obs, _ in resets]
+        assert starts[0] == starts[1] != starts[2]
+    """
+    subprocess.run([NEWER, "-c", code], env=ENVIRON, check=True, timeout=600)
+    shutil.copy("new.hdf5", "old.hdf5")
+    with h5py.File("old.hdf5", "r+") as file:
+        file["data"].attrs["env_args"] = file["data"].attrs["env_args"].replace("1.5.2", "1.4.1")
+
+    def score(name):
+        run_main(clone, "--demos", f"{name}.hdf5", "--total-steps", 1, "--run-dir", name)
+        flags = [
+            "--env",
+            "Lift",
+            "--env-kwargs",
+            "time_limit=2",
+            "--port",
+            str(port := free_port()),
+        ]
+        with subprocess.Popen([NEWER, "-m", "envs.client", *flags], env=ENVIRON):
+            run_main(clone, "--eval", "--run-dir", name, "--env", "remote", "--port", port)
+
+    score("new")
+    with pytest.raises(UserError, match=r"learned from robosuite 1\.4.*runs on robosuite 1\.5"):
+        score("old")

@@ -1,7 +1,9 @@
 """Between chat messages and tokens, without ever rendering or encoding the history again."""
 
+import base64
 import functools
 import inspect
+import io
 import json
 import os
 import re
@@ -44,6 +46,11 @@ def load_processor(model: str, config: Any, vision: bool, kwargs: dict[str, Any]
         return still.from_pretrained(model, **kwargs)
 
 
+def data_url(image: Any) -> str:
+    image.save(png := io.BytesIO(), "png")
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
 def takes_option(processor: Any, name: str) -> bool:
     """from_pretrained accepts any name, and ignores those that it does not know."""
     parts = [getattr(processor, x, processor) for x in ("tokenizer", "image_processor")]
@@ -57,6 +64,8 @@ def takes_option(processor: Any, name: str) -> bool:
 
 class Chat(Template):
     """A model's tokenizer, template and limits. `options` are a problem's own, if it has any."""
+
+    keeps_images = False  # in its segments, for a sampler that is not in this process
 
     def __init__(
         self,
@@ -158,7 +167,8 @@ class Chat(Template):
             text=[text], images=[images], add_special_tokens=False, return_tensors="pt"
         )
         pixels = {name: x for name, x in inputs.items() if name not in TEXT_OUTPUTS}
-        return self.place(Segment(inputs["input_ids"][0].tolist(), pixels))
+        unexpanded = (self.encode(text), [*map(data_url, images)]) if self.keeps_images else None
+        return self.place(Segment(inputs["input_ids"][0].tolist(), pixels, unexpanded=unexpanded))
 
     def prompt(self, messages: list[Message], prefill: str, options: Any = None) -> Segment:
         return self.segment(self.opening(messages, options) + prefill, messages)

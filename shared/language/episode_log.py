@@ -34,7 +34,11 @@ def as_row(episode: Episode, chat: Chat, step: int, split: str) -> dict[str, Any
     row |= {"source": episode.start_info, "reward": episode.reward, "success": episode.success}
     row |= {"ending": episode.ending, "turns": turns, "text": chat.decode(episode.tokens)}
     row["messages"] = [{"role": role, "content": text} for role, text in episode.transcript]
-    return row | {"tokens": episode.tokens, "images": len(episode.images)}
+    return row | {
+        "tokens": episode.tokens,
+        "images": len(episode.images),
+        "weights": episode.weights,
+    }
 
 
 def read_episodes(path: Path) -> Iterator[dict[str, Any]]:

@@ -22,6 +22,7 @@ class Segment:
     tokens: list[int]
     images: dict[str, Tensor] = field(default_factory=dict)  # the processor's pixel tensors
     positions: list[Position] | None = None  # from 0; None means 0, 1, 2, ...
+    unexpanded: Any = None  # for a server: the tokens with one placeholder an image, and its URLs
 
 
 class Reply(NamedTuple):
@@ -65,6 +66,7 @@ class Episode:
     start_info: dict[str, Any] = field(default_factory=dict)  # what its reset gave
     samples: int | None = None  # of a held-out problem: --eval-samples
     weights: list[str] = field(default_factory=list)  # of each turn: see Reply
+    unexpanded: dict[int, Any] = field(default_factory=dict)  # by segment start, with its length
 
     @property
     def reward(self) -> float:
@@ -91,6 +93,8 @@ class Episode:
         offsets = segment.positions or [(i, i, i) for i in range(len(segment.tokens))]
         if segment.images:
             self.images[len(self.tokens)] = segment.images
+        if segment.unexpanded:
+            self.unexpanded[len(self.tokens)] = (len(segment.tokens), *segment.unexpanded)
         self.tokens += segment.tokens
         self.positions += [(start + t, start + h, start + w) for t, h, w in offsets]
 

@@ -45,13 +45,16 @@ class Scale:
 
 
 class Processor:
+    state_width = 0  # a shorter state is padded to this with zeros, after scaling
+
     def __init__(self, tokenizer: Any, statistics: dict[str, Any]) -> None:
         self.tokenizer = tokenizer
         self.state, self.actions = Scale(statistics, "state"), Scale(statistics, "actions")
 
     def prompts(self, texts: list[str], states: np.ndarray) -> list[str]:
         """pi0.5 has no input for the state: it reads it as numbers from -1 to 255."""
-        bins = np.digitize(self.state.apply(states), BIN_EDGES) - 1
+        padding = (0, 0), (0, max(self.state_width - self.state.size, 0))
+        bins = np.digitize(np.pad(self.state.apply(states), padding), BIN_EDGES) - 1
         tasks = [text.strip().replace("_", " ").replace("\n", " ") for text in texts]
         return [
             f"Task: {task}, State: {' '.join(map(str, row))};\nAction: "

@@ -44,6 +44,8 @@ class Pi05Flags(EnvFlags, Pi05Files):
     """The environments always run in clients: python -m envs.client."""
     _: KW_ONLY
     threads: Adjustable[Count | None] = None
+    pad_state: bool = False
+    """Pad the state in the prompt to the model's 32 numbers, as lerobot did up to 0.4.4."""
     checkpoint_every: Adjustable[Count | None] = 1
     eval_episodes: Adjustable[Count] = 50
     precision: Adjustable[Literal["auto", "fp32", "bf16"]] = "auto"
@@ -73,8 +75,11 @@ class Pi05:
             self.processor.actions.size <= config.max_action_dim,
             f"The statistics cover more than the model's {config.max_action_dim} action values.",
         )
+        self.processor.state_width = config.max_action_dim * getattr(args, "pad_state", False)
         network = files.load_network(args.model)
         precision = compute_dtype(args.precision, device)
+        if device.type == "cuda" and precision != torch.float32:
+            torch.set_float32_matmul_precision("high")  # TF32, for the float32 expert
         self.backbone = Backbone(network, precision, args.micro_batch_size)
         self.expert = Expert(network)
         network.to(device)
@@ -148,6 +153,8 @@ class Robots(RunPart):
         if len(rows := np.flatnonzero(elsewhere)):
             features[rows] = self.model.backbone(self.observe(remote.reached, rows)).features
         del step["next_obs"]
+        # A script scores a chunk at once. If a ragged client reports it later, all of it counts.
+        step["executed"] |= (~step["valid"] | (step["lag"] > 0))[:, None]
         step["executed"] = torch.from_numpy(step["executed"]).to(features.device)
         return step | {"next_features": features, "timed_out": step["truncated"].copy()}
 

@@ -14,6 +14,7 @@ def at(home: str, names: str) -> dict[str, str]:
 
 
 MOVED: dict[str, dict[str, str]] = {
+    "buffers": at("gaps", "close_gaps"),
     "checkpoints": at("resuming", "load_checkpoint restore")
     | at("released.control", "is_finite save_checkpoint"),
     "config": at("resuming", "open_config read_config same_env check_unchanged")

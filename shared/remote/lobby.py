@@ -44,36 +44,45 @@ def say(text: str) -> None:
 
 
 class Client:
-    """One connection. Row i of what its methods take and give belongs to `slots[i]`."""
+    """One connection. Its environment `indices[i]` fills the run's slot `slots[i]`."""
 
     def __init__(self, socket: ServerConnection, name: str) -> None:
         self.socket, self.name = socket, name
         self.slots: list[int] = []
         self.indices: list[int] = []  # its own numbers for those slots
-        self.asked: list[int] = []  # the same, in the order of its last `infer`
+        self.asked: list[int] = []  # those of its last `infer`, in order
+        self.busy: set[int] = set()  # those that have a chunk, and have not reported on it
         self.seen: Observation = {}
         self.fresh = np.zeros(0, bool)  # which of its environments joined at an episode's start
         self.farewell, self.dismissed = plugrl.STOP, threading.Event()
 
-    def receive(self, kind: str, deadline: float) -> tuple[dict[str, Any], Any]:
-        """The next message's data, and the index that sorts its rows."""
+    def receive(self, kind: str, deadline: float) -> tuple[dict[str, Any], list[int]]:
+        """The next message's data, and the slot of each of its rows.
+
+        A `feedback` may name any environments that have a chunk: the others are in mid-chunk.
+        The `infer` that follows must name all that have none.
+        """
         message = unpack(self.socket.recv(max(deadline - time.monotonic(), 0.01)))
         data, named = plugrl.message_of(kind, message), plugrl.indices_of(message)
-        if sorted(named) != self.indices:
-            raise BadMessage(
-                f"a ragged batch: its {kind} names environments {named!s:.60} of "
-                f"{self.indices!s:.60}. This trainer steps in lockstep, so use one environment "
-                "a connection or chunks of one step"
-            )
+        due = self.busy if kind == "feedback" else set(self.indices) - self.busy
+        if not (set(named) <= due if kind == "feedback" else set(named) == due):
+            raise BadMessage(f"its {kind} names environments {named!s:.60} of {sorted(due)!s:.60}")
+        self.busy -= set(named)
         if kind == "infer":
             self.asked = named
-        return data, slice(None) if named == self.indices else np.argsort(named)
+        return data, self.slots_of(named)
+
+    def slots_of(self, indices: list[int]) -> list[int]:
+        slot_of = dict(zip(self.indices, self.slots, strict=True))
+        return [slot_of[index] for index in indices]
 
     def act(self, plan: np.ndarray) -> None:
-        """Send this client its part of [R, N, ...] actions."""
-        slot_of = dict(zip(self.indices, self.slots, strict=True))
-        action = plan[:, [slot_of[index] for index in self.asked]]
-        data = {"env_ids": np.array(self.asked, np.int64), "action": action}
+        """Of [R, N, ...] actions, send those that this client has asked for."""
+        self.busy |= set(self.asked)
+        data = {
+            "env_ids": np.array(self.asked, np.int64),
+            "action": plan[:, self.slots_of(self.asked)],
+        }
         with suppress(ConnectionClosed):  # waiting for its feedback will tell
             self.socket.send(pack({"message_type": "action", "data": data}))
 

@@ -1,4 +1,4 @@
-"""Version 1 of PlugRL's protocol, as a lockstep trainer reads it. See docs/remote.md."""
+"""Version 1 of PlugRL's protocol, as our trainer reads it. See docs/remote.md."""
 
 import math
 from collections.abc import Sequence

@@ -67,6 +67,7 @@ class RemoteEnv(VectorEnv, RunPart):
 
     If a client is lost, its rows of that step are not `valid`. Its replacement makes the step up
     in the next call, while the others stand still and their rows are not valid.
+    Nor are those of a ragged client's environments that are in mid-chunk: see shared/gaps.py.
     `seen` holds the images and text that go with `obs`, and `reached` those of `next_obs`.
     """
 
@@ -124,6 +125,7 @@ class RemoteEnv(VectorEnv, RunPart):
         self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
         self.behind = np.zeros(count, bool)  # these slots have a step to make up
         self.whole = np.ones(count, bool)  # these episodes have been seen from their start
+        self.lag = np.zeros(count, np.int64)  # calls since each was last given a chunk
         self.give_up_at = 0.0
         sample = self.clients[0].seen
         self.seen = {k: np.zeros((count, *x.shape[1:]), x.dtype) for k, x in sample.items()}
@@ -151,7 +153,9 @@ class RemoteEnv(VectorEnv, RunPart):
         require(np.isfinite(chunks).all(), "The policy chose a NaN action. Try a lower --lr.")
         plan = np.stack([self.action_map(actions) for actions in chunks.swapaxes(0, 1)])
         moving = [c for c in self.clients if self.behind[c.slots[0]]] or list(self.clients)
+        self.lag = self.lag + 1
         for client in moving:
+            self.lag[client.slots_of(client.asked)] = 0
             client.act(plan)
 
         # New arrays, since the caller's buffer still holds the last ones.
@@ -177,7 +181,7 @@ class RemoteEnv(VectorEnv, RunPart):
         for i in range(self.replan) if self.info_keys else ():  # as if each step had the mean
             self.infos.append(np.where(i < info_steps, info / info_steps.clip(1), np.nan))
         ended = step["terminated"] | step["truncated"]
-        step |= {"next_obs": self.reached["obs"], "first": self.lengths == 0}
+        step |= {"next_obs": self.reached["obs"], "first": self.lengths == 0, "lag": self.lag}
         self.count(step["reward"], steps, ended & self.whole, success)
         self.returns[ended] = self.lengths[ended] = 0
         self.whole |= ended
@@ -193,22 +197,19 @@ class RemoteEnv(VectorEnv, RunPart):
     def hear(self, client: Client, step: dict[str, np.ndarray], deadline: float) -> bool:
         """Fill in a client's rows from its `feedback` and next `infer`. False if it is lost."""
 
-        def store(into: Observation, rows: dict[str, np.ndarray], order: Any) -> None:
+        def store(into: Observation, rows: dict[str, np.ndarray]) -> None:
             for key, values in rows.items():
-                into[key][slots] = values[order]
+                into[key][slots] = values
 
-        slots = client.slots
         try:
-            data, order = client.receive("feedback", deadline)
-            lengths = np.empty(len(slots), np.int64)
-            lengths[order] = self.lengths[slots]
-            outcome = plugrl.read_feedback(data, lengths, self.replan)
+            data, slots = client.receive("feedback", deadline)
+            outcome = plugrl.read_feedback(data, self.lengths[slots], self.replan)
             outcome |= plugrl.read_info(data["info"], self.info_keys, len(slots))
-            store(self.reached, self.layout.read(field(data, "obs", dict), len(slots)), order)
-            store(step, outcome, order)
+            store(self.reached, self.layout.read(field(data, "obs", dict), len(slots)))
+            store(step, outcome)
             step["valid"][slots] = True
-            data, order = client.receive("infer", deadline)
-            store(self.seen, self.layout.read(data, len(slots)), order)
+            data, slots = client.receive("infer", deadline)
+            store(self.seen, self.layout.read(data, len(slots)))
         except plugrl.ShortChunks as error:  # all that it has sent was wrong, and so is all to come
             raise UserError(
                 f"The client at {client.name} does not execute whole chunks: {error}.\n"
@@ -217,7 +218,9 @@ class RemoteEnv(VectorEnv, RunPart):
         except FAULTS as error:
             count, why, farewell = verdict(error)
             self.counts[count] += 1
-            say(f"Lost the client at {client.name}, with {len(slots)} environment(s): {why}.")
+            say(
+                f"Lost the client at {client.name}, with {len(client.slots)} environment(s): {why}."
+            )
             self.lobby.release(client, farewell)
             return False
         return True

@@ -1,0 +1,201 @@
+"""The built-in sampler on SmolLM2-135M: against the released one and transformers, and its memory.
+
+    python benchmarks/sampler_speed.py
+
+Each reply is made to end at a length drawn beforehand, so that all sides do the same work. The
+released sampler is commit 0f7fe72's, from the git history. Each figure has a fresh process.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers as hf
+import tyro
+from tiny_model import save_tiny_model
+
+MODEL, RELEASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "0f7fe72"
+ROWS, GROUP, PROMPT = 32, 8, 64  # sampled at once; episodes on a prompt; its tokens
+END = 2  # SmolLM2's stop token
+
+
+def work(episodes: int) -> list[tuple[list[int], int]]:
+    """Prompts, and reply lengths spread evenly in their logarithm from 16 to 512."""
+    rng = random.Random(0)
+    prompts = [rng.choices(range(100, 250), k=PROMPT) for _ in range(episodes // GROUP)]
+    return [(prompts[i // GROUP], round(16 * 32 ** rng.random())) for i in range(episodes)]
+
+
+def load(model: str, **settings: Any) -> tuple[Any, Any, Callable[[list[int]], Any]]:
+    """Whichever plainrl is on the path: today's, or the release."""
+    from algos.grpo_llm import Args
+    from shared.language.chat import Chat
+    from shared.language.episodes import Episode, Segment
+    from shared.language.policy import Policy
+
+    def episode_of(prompt: list[int]) -> Episode:
+        episode = Episode()
+        episode.add_segment(Segment(prompt))
+        return episode
+
+    args = Args(model, max_new_tokens=512, max_turns=1, **settings)
+    return args, Policy(args, Chat(model, {}, None), torch.device("cpu"), False), episode_of
+
+
+def sample(args: Any, policy: Any, episodes: list[Any], lengths: list[int]) -> list[int]:
+    """Returns the rows of each decoding step that was made while other episodes waited."""
+    from shared.language import sampler as module
+
+    waiting, busy, left = list(episodes), [], dict(zip(episodes, lengths, strict=True))
+    is_today = hasattr(policy, "sampler")
+    sampler: Any = (
+        policy.sampler(0)
+        if is_today
+        else module.Sampler(policy.model, policy.chat, args, torch.Generator())
+    )
+    draw = sampler.draw
+
+    def scripted(hidden: Any) -> Any:
+        batch = list(sampler.under_way) if is_today else sys._getframe(1).f_locals["batch"]
+        busy.extend([len(batch)] * bool(waiting))
+        for episode, (token, log_prob) in zip(batch, draw(hidden), strict=True):
+            left[episode] -= 1
+            yield max(token, 20) if left[episode] else END, log_prob
+
+    sampler.draw, under_way = scripted, []
+    while waiting or under_way:
+        while waiting and len(under_way) < ROWS:
+            under_way.append(waiting.pop(0))
+        if is_today:
+            for episode, _ in sampler.next_replies(under_way, 512):
+                episode.ending = "terminated"
+            under_way = [episode for episode in under_way if not episode.ending]
+        else:
+            sampler.reply(under_way, lambda *_: None)
+            under_way = []
+    return busy
+
+
+def plainrl(episodes: int) -> dict[str, float]:
+    (args, policy, episode_of), (prompts, lengths) = load(MODEL), zip(*work(episodes), strict=True)
+    start = time.perf_counter()
+    busy = sample(args, policy, [*map(episode_of, prompts)], list(lengths))
+    speed = sum(lengths) / (time.perf_counter() - start)
+    return {"tokens_per_s": speed, "busy": sum(busy) / len(busy) / ROWS}
+
+
+def generate(episodes: int) -> dict[str, float]:
+    model: Any = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    jobs, start = work(episodes), time.perf_counter()
+    for i in range(0, episodes, ROWS):
+        prompts, lengths = zip(*jobs[i : i + ROWS], strict=True)
+        count = {"min_new_tokens": max(lengths), "max_new_tokens": max(lengths)}
+        model.generate(torch.tensor(prompts), do_sample=True, top_k=0, **count)
+    return {"tokens_per_s": sum(n for _, n in jobs) / (time.perf_counter() - start)}
+
+
+def continuous_batching(episodes: int) -> dict[str, float]:
+    model: Any = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    settings = hf.GenerationConfig(do_sample=True, top_k=0, eos_token_id=-1)
+    sizes = hf.ContinuousBatchingConfig(
+        block_size=32,
+        num_blocks=ROWS * 20,
+        max_batch_tokens=1024,
+        max_requests_per_batch=ROWS,
+        return_logprobs=True,
+    )
+    with model.continuous_batching_context_manager(
+        settings, continuous_batching_config=sizes
+    ) as manager:
+        jobs, start = work(episodes), time.perf_counter()
+        for prompt, length in jobs:
+            manager.add_request(prompt, max_new_tokens=length)
+        tokens = sum(len(manager.get_result(timeout=3600).generated_tokens) for _ in jobs)
+        return {"tokens_per_s": tokens / (time.perf_counter() - start)}
+
+
+def prefill(_: int) -> dict[str, float]:
+    (args, policy, episode_of), seconds = load(MODEL), {}
+    prompt = random.Random(0).choices(range(100, 250), k=2000)
+    for size in (1, 1, 8):  # the first warms up
+        start = time.perf_counter()
+        args.max_new_tokens = 1
+        sample(args, policy, [episode_of(prompt) for _ in range(size)], [1] * size)
+        seconds[size] = time.perf_counter() - start
+    return {"eight_to_one": seconds[8] / seconds[1]}
+
+
+def memory(tokens: int) -> dict[str, float]:
+    """Two episodes each read one long observation, and are trained on in one micro-batch."""
+    from shared.language.episodes import Segment
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_tiny_model(folder)
+        args, policy, episode_of = load(folder, micro_batch_tokens=2 * tokens)
+    rng, process = random.Random(0), psutil.Process()
+    episodes = [episode_of([1] * PROMPT) for _ in range(2)]
+    for episode in episodes:
+        episode.add_segment(Segment(rng.choices(range(100, 250), k=tokens - 2 * PROMPT)))
+    used = [process.memory_info().rss]
+
+    def watch() -> None:
+        while True:
+            used.append(process.memory_info().rss)
+            time.sleep(0.002)
+
+    threading.Thread(target=watch, daemon=True).start()
+    policy.chat.stop_ids, args.max_new_tokens = {END}, 4
+    sample(args, policy, episodes, [4, 4])
+    for episode in episodes:
+        episode.add_sample(5, 0.0)
+    policy.log_probs(episodes, [0, 1])[0].sum().backward()
+    return {"extra_mb": (max(used) - used[0]) / 1e6}
+
+
+def main(episodes: int = 96, save: Path | None = None, only: str = "") -> None:
+    """`only` is the one measurement that a fresh process makes."""
+    if only:
+        print(json.dumps(globals()[only](episodes)))
+        return
+    from common import ROOT, print_table, save_results, warn_if_busy
+
+    warn_if_busy()
+    results = []
+    with tempfile.TemporaryDirectory() as release:
+        archive = subprocess.check_output(
+            ["git", "-C", ROOT, "archive", RELEASE, "algos", "shared"]
+        )
+        subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+        both = [("plainrl", episodes), ("prefill", 1), ("memory", 2000), ("memory", 8000)]
+        jobs = [(side, *job) for job in both for side in ("today", "released")]
+        for side, name, size in [
+            *jobs,
+            ("", "generate", episodes),
+            ("", "continuous_batching", episodes),
+        ]:
+            path = {"PYTHONPATH": release if side == "released" else str(ROOT)}
+            command = [sys.executable, __file__, "--only", name, "--episodes", str(size)]
+            output = subprocess.check_output(command, env=os.environ | path)
+            results.append(
+                {"work": name, "size": size, "side": side, **json.loads(output.splitlines()[-1])}
+            )
+    figures = [", ".join(f"{k} {x:.3g}" for k, x in list(r.items())[3:]) for r in results]
+    print_table(
+        ["Work", "Size", "Side", "Result"],
+        [[*list(r.values())[:3], x] for r, x in zip(results, figures, strict=True)],
+    )
+    save_results(save, results)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
