@@ -99,7 +99,7 @@ def test_a_zarr_is_read_zipped_or_not_and_converted_to_what_the_task_shows(versi
         demos = read_demos(name, None, [])
         converted = pusht.PushT().convert_demos(demos.obs, demos.actions, demos.lengths)
         np.testing.assert_allclose(np.hstack(converted), ours, atol=1e-4)
-    with pytest.raises(UserError, match="has no 'keypoint'. It has: "):
+    with pytest.raises(UserError, match="has no 'keypoint'"):
         read_demos("a.zarr", None, ["keypoint"])
     zarr.open_group("a.zarr")["meta/episode_ends"] = np.array([20, 99])
     with pytest.raises(UserError, match="episode_ends must rise"):

@@ -22,7 +22,7 @@ from shared.language.chat import Chat
 from shared.language.episodes import Episode, Reply
 from shared.language.loading import ModelFlags
 from shared.language.sampler import BaseSampler
-from shared.language.vllm_server import HOW_TO_SERVE, ServerFailure, VllmServer, Weights
+from shared.language.vllm_server import HOW_TO_SERVE, PREFIX, ServerFailure, VllmServer, Weights
 from shared.logs import warn
 from shared.run import Run
 from shared.text_envs.messages import tidy
@@ -67,7 +67,7 @@ class VllmSampler(BaseSampler):
         self.policy, self.random = policy, None if seed is None else random.Random(seed)
         shards = (x.to_local() if hasattr(x, "to_local") else x for x in policy.backbone.values())
         sample = torch.cat([x.detach().flatten()[:64] for x in shards]).cpu().numpy().tobytes()
-        self.name = "plainrl-" + hashlib.sha256(b"".join(ranks.gather(sample))).hexdigest()[:12]
+        self.name = PREFIX + hashlib.sha256(b"".join(ranks.gather(sample))).hexdigest()[:12]
         if not self.history or self.name != self.history[-1].name:
             self.load_weights(saving.trained_weights(policy))
         return self

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from shared.errors import UserError, describe, printable, require
 
 HOW_TO_SERVE = "docs/sampling.md has the command that starts one."
+PREFIX = "plainrl-"  # of the names that we give to weights
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # servers are near at hand
 
 
@@ -83,7 +84,7 @@ class VllmServer:
                     if earlier:
                         self.call("/v1/unload_lora_adapter", {"lora_name": earlier.name})
                 else:
-                    self.call("/update_weight_version", {"new_version": "loading"})
+                    self.call("/update_weight_version", {"new_version": f"{PREFIX}loading"})
                     reload = {"method": "reload_weights", "kwargs": {"weights_path": path}}
                     self.call("/collective_rpc", reload)
                     self.call("/update_weight_version", {"new_version": weights.name})
@@ -106,5 +107,7 @@ class VllmServer:
             raise ServerFailure(f"{self.url} gave a malformed reply ({describe(error)})") from None
         if not (is_whole and 0 < len(reply["tokens"]) == len(reply["log_probs"])):
             raise ServerFailure(f"{self.url} broke off a reply")
+        if weights.is_adapter and any(name.startswith(PREFIX) for name in drawn_by):
+            raise ServerFailure(f"{self.url} has another run's weights. Start it again")
         names = {weights.name} if weights.is_adapter else drawn_by
         return reply | {"weights": names, "prompt": answer.get("prompt_token_ids")}
