@@ -7,10 +7,12 @@ It downloads nothing: the models and the demonstrations are small random stand-i
 """
 
 import copy
+import json
 import socket
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -21,16 +23,20 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
+import transformers as hf
 import tyro
 from common import print_table, read_metrics
+from language_memory import QWEN_3B, Setup, gigabytes
 from pi05_clone import tiny_network, tiny_processor
 from tiny_model import save_tiny_model
 
 from algos import (
     clone,
+    clone_llm,
     dppo,
     dppo_pi05,
     fpo,
@@ -44,7 +50,10 @@ from algos import (
 from envs import client
 from shared.errors import UserError
 from shared.hardware import choose_device, compiled
+from shared.language import loading
+from shared.language.chat import Chat
 from shared.language.envs import TextEnvs
+from shared.language.episodes import Episode, Segment
 from shared.language.policy import Policy
 from shared.pi05.files import save_model
 
@@ -107,7 +116,8 @@ def train_and_resume(script: Any, args: Any, length: str, tolerance: float) -> s
         first = read_metrics(Path(folder))
         script.main(replace(args, resume=True, device="cpu", **{length: 2 * getattr(args, length)}))
         rows = read_metrics(Path(folder))
-        script.main(replace(args, eval=True, eval_episodes=2))
+        few = {} if script is clone_llm else {"eval_episodes": 2}
+        script.main(replace(args, eval=True, **few))
     error = max(row.get("checks/ratio_error", 0) for row in rows)  # cloning has no ratio
     assert len(rows) == 2 * len(first) and error < tolerance, f"ratio error {error:.1e}"
     here, cpu = (median(r["charts/SPS"] for r in part) for part in (first, rows[len(first) :]))
@@ -123,6 +133,59 @@ def on_warp(args: Any) -> str:
     error = max(row["checks/ratio_error"] for row in rows)
     assert error < 1e-3 and rows[-1]["charts/return_last_100"] > 0, f"ratio error {error:.1e}"
     return f"{median(row['charts/SPS'] for row in rows):,.0f}/s in {args.num_envs} worlds"
+
+
+def at_full_size(device: torch.device, tiny: str) -> str:
+    """A random model: the sampler's speed, a step's memory, and gradients at awkward lengths."""
+    on_gpu, config = device.type == "cuda", hf.AutoConfig.from_pretrained(tiny)
+    rows, context, reply = (32, 4096, 256) if on_gpu else (2, 256, 4)  # else only a rehearsal
+    if on_gpu:
+        sizes = {"num_attention_heads": 16, "num_key_value_heads": 2, "tie_word_embeddings": True}
+        sizes |= {"hidden_size": QWEN_3B.hidden, "intermediate_size": QWEN_3B.mlp}
+        config = hf.Qwen2Config(**sizes, num_hidden_layers=QWEN_3B.layers)  # type: ignore[arg-type]
+        torch.cuda.empty_cache()
+
+    def random_network(_: Any, __: Any, dtype: torch.dtype) -> Any:
+        torch.manual_seed(0)
+        with device:
+            return hf.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+
+    args = grpo_llm.Args(tiny, precision="bf16", activation_checkpointing=True, lr=1e-7)
+    args = replace(args, micro_batch_tokens=context, max_context=context, entropy_coef=0.01)
+    chat = Chat(tiny, {}, context)
+    with (
+        patch.object(loading, "load_network", random_network),
+        patch.object(loading, "fingerprint"),
+    ):
+        policy = Policy(args, chat, device, reference=True)
+    optimizer, chat.stop_ids = torch.optim.Adam(policy.parameters(), args.lr, fused=True), set()
+
+    def played(lengths: list[int], reply: int) -> list[Episode]:
+        episodes = [Episode() for _ in lengths]
+        for episode, length in zip(episodes, lengths, strict=True):
+            episode.add_segment(Segment(torch.randint(200, (length,)).tolist()))
+        for number, (episode, said) in enumerate(policy.sampler(0).replies(episodes, reply)):
+            episode.add_reply(said)
+            episode.rewards = [number % 2]
+        return episodes
+
+    def step(episodes: list[Episode]) -> dict[str, float]:
+        batch = grpo_llm.add_advantages(policy, episodes, args)
+        scalars = grpo_llm.update(policy, optimizer, episodes, batch, args)
+        assert np.isfinite(scalars["losses/grad_norm"]), "a gradient is not finite"
+        return scalars
+
+    for pack in (64, 192, 320, 1088):  # cuDNN's masked attention has failed at 64 modulo 128
+        if pack < context:
+            step(played([pack // 2 - 1] * 2, 2))
+    start = time.perf_counter()
+    played([64] * 4 * rows, reply)
+    speed = 4 * rows * reply / (time.perf_counter() - start)
+    kl = step(played([context - reply] * rows, reply)[:4])["checks/sampler_kl"]
+    peak = torch.cuda.max_memory_allocated(device) / 1e9 if on_gpu else 0
+    table = sum(gigabytes(QWEN_3B, Setup(1, context, rows, context)))
+    assert peak < 1.1 * table and kl < 0.05, f"{peak:.0f} GB of {table:.0f}, sampler_kl {kl:.1e}"
+    return f"{speed:,.0f} tokens/s; {peak:.0f} GB, calculated {table:.0f}; sampler_kl {kl:.0e}"
 
 
 def with_clients(script: Any, args: Any) -> str:
@@ -180,6 +243,10 @@ def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[
             args = replace(args, precision=precision, activation_checkpointing=precision == "bf16")
             found[f"{name}: gradient"] = partial(language_gradient, device, script, args)
             found[f"{name}: run"] = partial(train_and_resume, script, args, "iterations", tolerance)
+    Path(model, "talk.jsonl").write_text(json.dumps({"question": "a", "answer": "b"}))
+    args = clone_llm.Args(model, data=f"{model}/talk.jsonl", iterations=3, device=str(device))
+    found["clone_llm, auto: run"] = partial(train_and_resume, clone_llm, args, "iterations", 1e-3)
+    found["grpo_llm, Qwen2.5-3B's shape"] = partial(at_full_size, device, model)
     save_model(tiny_network(), tiny_processor(), Path(model, "pi05"))
     for script, precision in ((fpo_pi05, "fp32"), (fpo_pi05, "bf16"), (dppo_pi05, "bf16")):
         args = script.Args(f"{model}/pi05", device=str(device), precision=precision, replan=3)

@@ -27,13 +27,14 @@ def record(url: str, file: Path) -> None:
         exchanges[path] = {"request": body, "response": response}
         return response
 
-    for lora_rank in (2, None):
-        with tempfile.TemporaryDirectory() as folder, patch.object(VllmServer, "call", noting):
-            args = grpo.Args(sampler="vllm", sampler_urls=[url], max_context=1024, run_dir=folder)
+    with tempfile.TemporaryDirectory() as folder, patch.object(VllmServer, "call", noting):
+        for lora_rank in (2, None):
+            args = grpo.Args(sampler="vllm", sampler_urls=[url], max_context=1024)
+            args.run_dir = f"{folder}/{lora_rank}"
             vars(args).update(iterations=2, prompts=1, group_size=2, eval_every=0)
             vars(args).update(lora_rank=lora_rank, entropy_coef=0.1)
             grpo.main(args)
-            exchanges = json.loads(json.dumps(exchanges).replace(folder, "RUN"))
+    exchanges = json.loads(json.dumps(exchanges).replace(folder, "RUN"))
     file.write_text(
         "{\n" + ",\n".join(f'"{k}": {json.dumps(x)}' for k, x in exchanges.items()) + "\n}\n"
     )

@@ -28,12 +28,15 @@ def torchrun(script, *flags, fails=False):
 def test_two_ranks_make_the_same_update_as_one(tiny):
     text = {"model": tiny("qwen2"), "micro_batch_tokens": 100}
     vision = {"model": tiny("qwen2_5_vl"), "env_kwargs": {"images": True}}
+    hf.AutoModelForCausalLM.from_pretrained(tiny("qwen2")).bfloat16().save_pretrained("published")
+    hf.AutoTokenizer.from_pretrained(tiny("qwen2")).save_pretrained("published")
     cases = [
         {"script": "grpo", **text, "kl_coef": 0.1, "epochs": 2, "activation_checkpointing": True},
         {"script": "grpo", **text, "micro_batch_tokens": 10_000},  # rank 1 has nothing to do
         {"script": "grpo", **text, "precision": "bf16", "activation_checkpointing": True},
         {"script": "reinforce", **text, "lora_rank": 2, "num_minibatches": 3},
         {"script": "reinforce", **vision, "micro_batch_tokens": 1, "entropy_coef": 0.1},
+        {"script": "grpo", **text, "model": "published", "kl_coef": 0.1},
         {"script": "ppo", **text, "epochs": 2},
         {"script": "ppo", **text, "lora_rank": 2, "micro_batch_tokens": 10_000},
     ]

@@ -41,6 +41,9 @@ def config(kind, words):
         return hf.Gemma2Config(**SMALL, **ids, sliding_window=9, final_logit_softcapping=2.0)
     if kind == "mistral":  # every layer has a window
         return hf.MistralConfig(**SMALL, **ids, sliding_window=9)
+    if kind == "gpt_oss":  # attention sinks, which only its own eager attention has
+        experts = {"num_local_experts": 2, "num_experts_per_tok": 1}
+        return hf.GptOssConfig(**SMALL, **ids, **experts, sliding_window=9)
     if kind == "lfm2":  # has convolutions, so it cannot share rows
         return hf.Lfm2Config(**SMALL, **ids, layer_types=["conv", "full_attention"])
     assert kind == "qwen2_5_vl"
