@@ -243,10 +243,10 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
         batch["old_log_prob"] = policy.all_outputs(episodes)["log_prob"]
     if args.kl_coef:
         batch["reference_log_prob"] = policy.reference_log_probs(episodes)
-    groups = batch["reward"].split(group_sizes(episodes))  # a reward is the sum over its turns
-    advantage = torch.cat([group_advantages(reward, args.scale_by_std) for reward in groups])
     if args.mask_cut_replies:
         batch["mask"] = batch["mask"] & ~batch["cut"]
+    groups = batch["reward"].split(group_sizes(episodes))  # a reward is the sum over its turns
+    advantage = torch.cat([group_advantages(reward, args.scale_by_std) for reward in groups])
     batch["advantage"] = advantage[:, None] * batch["mask"]
     batch["advantage"] *= importance_weights(batch, args.importance_cap)
     return batch

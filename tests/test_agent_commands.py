@@ -9,8 +9,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tyro
 from agent_helpers import call, need, own_cache, tiny_encoder, write  # noqa: F401
 from helpers import ROOT, rows, run_main
+from language_memory import CARD, MODELS, RESERVE, Setup, gigabytes
 from PIL import Image
 
 from algos import grpo_llm
@@ -22,8 +24,11 @@ from shared.language import demo
 MANUAL = (ROOT / "docs/agents.md").read_text().replace("\\\n", "")
 RECIPES = {
     agent: (script, shlex.split(flags))
-    for agent, script, flags in re.findall(r"# (\w+)\npython algos/(\w+)\.py(.*)", MANUAL)
+    for agent, script, flags in re.findall(r"# (\w+)\ntorchrun .*? algos/(\w+)\.py(.*)", MANUAL)
 }
+CALLS = (
+    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+)
 AGENTS = [name for name, where in LANGUAGE_TASKS.items() if where.startswith("envs.agents.")]
 
 
@@ -66,7 +71,24 @@ def with_long_context(model):
     """The tiny models read a byte a token, and an agent's prompt has more than 512."""
     config = Path(shutil.copytree(model, "model"), "config.json")
     config.write_text(config.read_text().replace('embeddings": 512', 'embeddings": 8192'))
+    template = Path("model/chat_template.jinja")
+    template.write_text(
+        "{{ tools | tojson if tools }}"
+        + template.read_text().replace("{% if m.content is", CALLS + "{% if m.content is")
+    )
     return "model"
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_recipe_fits_its_gpus(agent):
+    script, flags = RECIPES[agent]
+    args = tyro.cli(importlib.import_module(f"algos.{script}").Args, args=flags)
+    gpus = int(re.search(rf"# {agent}\ntorchrun --nproc-per-node (\d+)", MANUAL)[1])
+    sizes = args.max_context, args.sample_batch_size, args.micro_batch_tokens
+    shape = MODELS[args.model.partition("/")[2].removesuffix("-Instruct")]
+    assert args.activation_checkpointing
+    assert sum(gigabytes(shape, Setup(gpus, *sizes, args.kl_coef > 0))) < CARD - RESERVE
+    assert sum(gigabytes(shape, Setup(1, *sizes))) > 70  # the calculation can refuse
 
 
 @pytest.mark.parametrize("agent", AGENTS)
@@ -80,6 +102,7 @@ def test_a_recipe_makes_an_update(agent, tiny):
         flags.insert(flags.index("--env-kwargs") + 1, f"encoder={tiny_encoder('e5', ['Hot'])}")
     model = with_long_context(tiny("qwen2_5_vl" if "-VL-" in " ".join(flags) else "qwen2"))
     small = ["--model", model, "--iterations", 1, "--prompts", 1, "--group-size", 2]
+    small += ["--num-minibatches", 1]
     small += ["--max-turns", 2, "--max-new-tokens", 4, "--eval-episodes", 1, "--run-dir", "run"]
     if agent in ("code", "scienceworld", "alfworld", "miniwob"):
         small += ["--env-workers", 1, "--eval-every", 0]  # these are slow to start again

@@ -52,10 +52,14 @@ def test_every_client_and_server_command_parses():
 
 
 @pytest.mark.parametrize(
-    "task", ["--env my_task:Guess --env-kwargs high=5", "--data a.jsonl --reward my_task:brief"]
+    "task",
+    [
+        "--env my_task:Guess --env-kwargs high=5",
+        "--data a.jsonl --reward answer my_task:brief my_task:overlong",
+    ],
 )
 def test_the_own_task_examples_train(tiny, task):
-    page = (ROOT / "docs/language_tasks.md").read_text()
+    page = "".join((ROOT / f"docs/{x}.md").read_text() for x in ("language_tasks", "rewards"))
     Path("my_task.py").write_text("".join(re.findall(r"# my_task.py\n(.*?)```", page, re.DOTALL)))
     Path("a.jsonl").write_text(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
     sizes = ["--iterations", 1, "--prompts", 2, "--eval-episodes", 2, "--run-dir", "run"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny_models
-from helpers import rows, run_main
+from helpers import ROOT, rows, run_main
 
 from algos import grpo_llm as grpo
 from shared.errors import UserError
@@ -221,7 +221,7 @@ class Harbour:
     def step(self, reply):
         if reply.tool_calls:
             return run_tools(self.tools, reply), 0.0, False, False, {"calls": 1}
-        return [], float(reply == "6"), True, False, {}
+        return [], float(reply == "6 m"), True, False, {}
 
 
 def scripted(monkeypatch, *texts):
@@ -241,6 +241,7 @@ def scripted(monkeypatch, *texts):
     [
         "--env test_tools:Harbour",
         "--env test_tools:Harbour --env-workers 1",
+        "--env my_tools:Harbour",
         "--data a.jsonl --tools test_tools:tide",
         "--env search --env-kwargs native=true",
     ],
@@ -250,7 +251,9 @@ def test_a_call_is_run_and_its_result_is_read(task, monkeypatch):
 
     transformers.AutoModelForCausalLM.from_config(save_model("qwen2_5")).save_pretrained("model")
     Path("a.jsonl").write_text('{"question": "Tide at Brest?", "answer": 6}')
-    replies, result = [hermes("Brest"), "6<|im_end|>"], "6 m at Brest"
+    page = (ROOT / "docs/tools.md").read_text()
+    Path("my_tools.py").write_text(re.search(r"(?s)# my_tools.py\n(.*?)```", page)[1])
+    replies, result = [hermes("Brest"), "6 m<|im_end|>"], "6 m"
     if "search" in task:
         pytest.importorskip("bm25s", reason="needs the search extra")
         form, result = (
