@@ -109,9 +109,9 @@ class Args(ControlFlags):
     """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
-    # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
-    # so advantages lean on the observed rewards instead.
-    finetune_defaults: ClassVar[dict] = {"lr": 1e-4, "gae_lambda": 0.97}
+    # With --init-from, these replace the defaults above. Noise spoils a skill that is precise.
+    finetune_defaults: ClassVar[dict] = {"lr": 1.5e-4, "min_std": 0.03, "noise_level": 0.3}
+    finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}  # for each step
 
     compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""

@@ -40,7 +40,10 @@ def inherited_defaults(args: FinetuneFlags) -> dict[str, Any]:
         names = [name for name in names if name not in ("policy", "denoise_steps")]
     env = {"env": config["env"] or "", "env_kwargs": config["env_kwargs"]}
     env |= {"env_wrappers": config.get("env_wrappers", [])} if hasattr(args, "env_wrappers") else {}
-    return {name: config[name] for name in names} | env | args.finetune_defaults
+    own = dict(args.finetune_defaults)
+    steps = config.get("replan") or config["horizon"]  # in a decision
+    own |= {name: round(x**steps, 4) for name, x in getattr(args, "finetune_discounts", {}).items()}
+    return own | {name: config[name] for name in names} | env
 
 
 def with_source_settings(given: FinetuneFlags, argv: list[str] | None) -> FinetuneFlags:

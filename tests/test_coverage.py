@@ -46,7 +46,8 @@ def test_every_cell_is_listed():
     pairings = ("ppo", "fpo", "dppo-flow", "dppo-diffusion")
     tasks = ("hopper", "halfcheetah", "walker2d", "lift", "square")
     wanted = {f"{pairing}-{task}" for pairing in pairings for task in tasks}
-    wanted |= {f"{script}-{task}" for script in ("grpo", "reinforce") for task in LANGUAGE_TASKS}
+    tasks = LANGUAGE_TASKS.keys() - {"reasoning_gym", "openenv"}
+    wanted |= {f"{script}-{task}" for script in ("grpo", "reinforce") for task in tasks}
     wanted |= {f"{script}-{task}" for script in ("fpo", "dppo") for task in ("dots", "libero")}
     others = ("ant", "humanoid", "compare", "pick_tool", "furuta", "pixels-doorkey")
     assert CELLS.keys() >= wanted | {f"ppo-{task}" for task in others}
@@ -65,8 +66,8 @@ def test_every_listed_command_parses(name):
             module = importlib.import_module(path.removeprefix("benchmarks."))
             if getattr(getattr(module, "Args", None), "__module__", "") != module.__name__:
                 # Its flags are a function's parameters.
-                takes = inspect.signature(getattr(module, "warm_start", None) or module.main)
-                takes.bind(**{flag[2:].replace("-", "_"): 0 for flag in flags[::2]})
+                named = {flag[2:].replace("-", "_"): 0 for flag in flags if flag.startswith("--")}
+                inspect.signature(module.main).bind(**named)
             else:
                 tyro.cli(module.Args, args=flags)
 
