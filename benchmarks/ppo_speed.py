@@ -1,23 +1,24 @@
-"""PPO on Hopper against Stable-Baselines3: steps per second, share of physics, and memory.
+"""PPO against Stable-Baselines3, and against SBX fed by envpool: steps/s, and time to a return.
 
     python benchmarks/ppo_speed.py
 
-Each figure times the whole training loop in a fresh process, without imports and set-up.
+Each figure times the whole training loop in a fresh process, without imports, set-up and compiling.
 """
 
-import math
+import subprocess
+import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import mean
 from typing import Any
-from unittest.mock import patch
 
-import torch
 import tyro
 from common import (
+    compare_speeds,
     in_fresh_process,
+    loop_speed,
+    peer_speed,
     print_table,
     read_metrics,
     save_results,
@@ -26,105 +27,87 @@ from common import (
 
 from algos import ppo_mujoco as ppo
 from shared.errors import import_extra
-from shared.hardware import cores
+
+GOAL = 2500  # the mean return of the latest 100 episodes
+PEERS = {"SB3": "SB3", "SBX + envpool": "SBX"}
 
 
-def ours(steps: int) -> dict[str, float]:
+def ours(env: str, steps: int, workers: int | None = None) -> dict[str, float]:
+    return loop_speed(ppo, ppo.Args(env, total_steps=steps, env_workers=workers))
+
+
+def peer(library: str, env: str, steps: int) -> dict[str, float]:
+    from peers import make_peer
+
+    return peer_speed(make_peer(library, f"{env}-v5", 1).learn(4096), steps)
+
+
+def our_time_to_goal(seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        args = ppo.Args(total_steps=steps, run_dir=folder, device="cpu")
-        envs: Any = ppo.make_envs(args)
-        with patch.object(ppo, "make_envs", lambda _: envs):
-            ppo.main(args)
-        last = read_metrics(Path(folder))[-1]
-    seconds = last["seconds"]
-    return {"sps": last["step"] / seconds, "physics": envs.simulator.physics_seconds / seconds}
-
-
-def timed(model: Any, steps: int) -> dict[str, float]:
-    start = time.perf_counter()
-    model.learn(steps)
-    seconds = time.perf_counter() - start
-    model.env.close()
-    return {"sps": model.num_timesteps / seconds}
-
-
-def sb3_at_our_settings(steps: int, threads: int, processes: bool) -> dict[str, float]:
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
-
-    torch.set_num_threads(threads)
-    args = ppo.Args()
-    route: Any = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
-    envs = make_vec_env("Hopper-v5", args.num_envs, args.seed, **(route if processes else {}))
-    network = {"net_arch": [args.hidden_size] * 2, "activation_fn": torch.nn.SiLU}
-    model = PPO(
-        "MlpPolicy",
-        VecNormalize(envs, clip_obs=5.0, gamma=args.gamma),
-        learning_rate=lambda left: args.lr * left,
-        n_steps=args.num_steps,
-        batch_size=args.minibatch_size,
-        n_epochs=args.epochs,
-        gamma=args.gamma,
-        gae_lambda=args.gae_lambda,
-        clip_range=args.clip,
-        ent_coef=args.entropy_coef,
-        vf_coef=args.value_coef / 2,  # its value loss has no factor of a half
-        max_grad_norm=args.max_grad_norm,
-        policy_kwargs={**network, "log_std_init": math.log(args.init_std)},
-        seed=args.seed,
-        device="cpu",
-    )
-    return timed(model, steps)
-
-
-def sb3_at_its_defaults(steps: int) -> dict[str, float]:
-    from stable_baselines3 import PPO
-
-    return timed(PPO("MlpPolicy", "Hopper-v5", seed=1, device="cpu"), steps)
-
-
-def side_by_side(steps: int) -> dict[str, float]:
-    with ThreadPoolExecutor(2) as pool:
-        pair = [pool.submit(in_fresh_process, ours, steps) for _ in range(2)]
-        return {"sps": min(run.result()["sps"] for run in pair)}
-
-
-def main(steps: int = 102_400, repeats: int = 3, save: Path | None = None) -> None:
-    import_extra("stable_baselines3", "bench")
-    warn_if_busy()
-    jobs: dict[str, tuple] = {
-        "plainrl": (ours, steps),
-        "plainrl, the slower of two runs side by side": (side_by_side, steps),
-        "SB3, our settings, 1 thread": (sb3_at_our_settings, steps, 1, False),
-        "SB3, our settings, all threads": (sb3_at_our_settings, steps, cores(), False),
-        "SB3, our settings, SubprocVecEnv": (sb3_at_our_settings, steps, 1, True),
-        "SB3, its own defaults": (sb3_at_its_defaults, steps // 10),
+        ppo.main(ppo.Args(seed=seed, run_dir=folder, device="cpu"))
+        rows = read_metrics(Path(folder))
+    row = next((x for x in rows if x.get("charts/return_last_100", 0) >= GOAL), rows[-1])
+    return {
+        "seconds": row["seconds"],
+        "steps": row["step"],
+        "return": row["charts/return_last_100"],
     }
-    results: list[dict[str, Any]] = [
-        {"run": name, **in_fresh_process(*job)}
-        for _ in range(repeats)
-        for name, job in jobs.items()
-    ]
-    speeds = {name: [r["sps"] for r in results if r["run"] == name] for name in jobs}
-    print_table(
-        ["Hopper", "Steps/s, median", "Range", "plainrl is faster by"],
-        [
-            [name, f"{median(x):,.0f}", f"{min(x):,.0f} to {max(x):,.0f}", f"{ratio:.1f}x"]
-            for name, x in speeds.items()
-            for ratio in [median(speeds["plainrl"]) / median(x)]
-        ],
-    )
 
-    lengths = [{"steps": n, **in_fresh_process(ours, n)} for n in (steps, 10 * steps)]
-    print_table(
-        ["Steps", "Steps/s", "Time in physics", "Peak memory"],
-        [
-            [f"{r['steps']:,}", f"{r['sps']:,.0f}", f"{r['physics']:.0%}", f"{r['peak_gb']:.2f} GB"]
-            for r in lengths
-        ],
-    )
-    save_results(save, results + lengths)
+
+def peers_time_to_goal(library: str, seed: int) -> dict[str, float]:
+    """At the Zoo's settings, for at most its million steps."""
+    from peers import make_peer
+
+    model, start = make_peer(library, "Hopper-v5", seed, tuned=True), time.perf_counter()
+
+    def recent() -> float:
+        return mean(float(x["r"]) for x in model.ep_info_buffer or [{"r": 0}])
+
+    model.learn(1_000_000, lambda *_: model.num_timesteps % 512 > 0 or recent() < GOAL)
+    return {
+        "seconds": time.perf_counter() - start,
+        "steps": model.num_timesteps,
+        "return": recent(),
+    }
+
+
+def steps_per_second(steps: int, repeats: int) -> list[dict[str, Any]]:
+    results = []
+    for env, count in (("Hopper", steps), ("Ant", steps // 2), ("Humanoid", steps // 2)):
+        jobs: dict[str, tuple] = {"plainrl": (ours, env, count)}
+        jobs |= {name: (peer, library, env, count) for name, library in PEERS.items()}
+        results += compare_speeds(env, jobs, repeats)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            jobs = {
+                "plainrl": (ours, "Hopper", steps),
+                "--env-workers 1": (ours, "Hopper", steps, 1),
+            }
+            return results + compare_speeds("Hopper beside a busy process", jobs, repeats)
+        finally:
+            busy.kill()
+
+
+def time_to_goal(seeds: int) -> list[dict[str, Any]]:
+    """Each peer gets one seed, since it takes so long."""
+    jobs: list[tuple] = [("plainrl", x, our_time_to_goal) for x in range(1, seeds + 1)]
+    jobs += [(name, 1, peers_time_to_goal, library) for name, library in PEERS.items()]
+    results = [
+        {"run": name, "seed": seed, **in_fresh_process(*job, seed)} for name, seed, *job in jobs
+    ]
+    columns = ["seed", "seconds", "steps", "return"]
+    table = [[x["run"], *(f"{x[name]:,.0f}" for name in columns)] for x in results]
+    print_table([f"Hopper to {GOAL:,}", *map(str.capitalize, columns)], table)
+    return results
+
+
+def main(
+    steps: int = 81_920, repeats: int = 3, to_goal: bool = False, save: Path | None = None
+) -> None:
+    """--to-goal times the way to a return instead, which takes about an hour."""
+    import_extra("stable_baselines3", "bench"), import_extra("sbx", "sbx")
+    warn_if_busy()
+    save_results(save, time_to_goal(repeats) if to_goal else steps_per_second(steps, repeats))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Each reply is made to end at a length drawn beforehand, so that all sides do the
 released sampler is commit 0f7fe72's, from the git history. Each figure has a fresh process.
 """
 
+import importlib
 import json
 import os
 import random
@@ -54,8 +55,7 @@ def load(model: str, **settings: Any) -> tuple[Any, Any, Callable[[list[int]], A
 
 def sample(args: Any, policy: Any, episodes: list[Any], lengths: list[int]) -> list[int]:
     """Returns the rows of each decoding step that was made while other episodes waited."""
-    from shared.language import sampler as module
-
+    module = importlib.import_module("shared.language.sampler")
     waiting, busy, left = list(episodes), [], dict(zip(episodes, lengths, strict=True))
     is_today = hasattr(policy, "sampler")
     sampler: Any = (
@@ -72,7 +72,7 @@ def sample(args: Any, policy: Any, episodes: list[Any], lengths: list[int]) -> l
             left[episode] -= 1
             yield max(token, 20) if left[episode] else END, log_prob
 
-    sampler.draw, under_way = scripted, []
+    sampler.draw, under_way = scripted, list[Any]()
     while waiting or under_way:
         while waiting and len(under_way) < ROWS:
             under_way.append(waiting.pop(0))

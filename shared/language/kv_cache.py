@@ -173,9 +173,9 @@ class CachedPass(Layout):
             return [x.unflatten(0, slots.shape).transpose(1, 2) for x in found]
 
         output = q.new_empty(*q.shape[:-1], v.shape[-1])
-        for places, history in self.long:
+        for own, history in self.long:
             keys, values = look_up(history[None])
-            output[:, :, places] = self.causal(kernel, q[:, :, places], keys, values, window)
+            output[:, :, own] = self.causal(kernel, q[:, :, own], keys, values, window)
         for number, (places, slots, visible) in enumerate(self.batches):
             seen = slice(-min(window, slots.shape[1]), None)
             if (key := (number, window, q.dtype)) not in self.masks:

@@ -151,7 +151,7 @@ class VllmSampler(BaseSampler):
 
     def request(self, episode: Episode, max_tokens: int) -> dict[str, Any]:
         """The server expands each image's placeholder itself, so it gets them unexpanded."""
-        tokens, pictures = list(episode.tokens), []
+        tokens, pictures = list(episode.tokens), list[dict[str, str]]()
         for start, (length, short, urls) in reversed(episode.unexpanded.items()):
             tokens[start : start + length] = short
             pictures[:0] = [{"type": "image_url", "url": url} for url in urls]
