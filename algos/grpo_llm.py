@@ -239,7 +239,7 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
     """What the loss needs from a rollout."""
     # reward is [N]. mask and old_log_prob are [N, T]: a column for each sampled token.
     batch = stack_episodes(episodes, policy.device)
-    if policy.differs_from_sampler(episodes):
+    if any(episode.stale or episode.approximate for episode in episodes):  # lag, bf16 or vLLM
         batch["old_log_prob"] = policy.all_outputs(episodes)["log_prob"]
     if args.kl_coef:
         batch["reference_log_prob"] = policy.reference_log_probs(episodes)

@@ -228,7 +228,7 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
     # reward is [N]. mask and old_log_prob are [N, T]: a column for each sampled token.
     batch = stack_episodes(episodes, policy.device)
     before = policy.all_outputs(episodes)
-    if policy.differs_from_sampler(episodes):
+    if any(episode.stale or episode.approximate for episode in episodes):  # lag, bf16 or vLLM
         batch["old_log_prob"] = before["log_prob"]
     mask = batch["mask"]
     reward = token_rewards(batch["turn_reward"], batch["turn"], mask)

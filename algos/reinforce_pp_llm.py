@@ -224,7 +224,7 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> tuple
     """What the loss needs from a rollout, and whether the rewards had zero variance."""
     # reward is [N]. mask and old_log_prob are [N, T]: a column for each sampled token.
     batch = stack_episodes(episodes, policy.device)
-    if policy.differs_from_sampler(episodes):
+    if any(episode.stale or episode.approximate for episode in episodes):  # lag, bf16 or vLLM
         batch["old_log_prob"] = policy.all_outputs(episodes)["log_prob"]
     reward, penalty = batch["reward"], torch.zeros_like(batch["old_log_prob"])
     if args.kl_coef:

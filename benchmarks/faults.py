@@ -171,8 +171,8 @@ def language_run(folder: Path, count: int, seed: int, timeout: float) -> dict[st
     def keeping(policy: Any, episodes: list[Any], args: Any) -> Batch:
         for episode in episodes:
             texts = [text for _, text in episode.transcript]
-            trained = policy.chat.decode(episode.tokens)  # all but the last observation
-            if all(text.strip("\ufffd") in trained for text in texts[:-1]):
+            trained = policy.chat.decode(episode.tokens)
+            if all(text.strip("\ufffd") in trained for text in texts):
                 stored[json.dumps({"texts": texts, "rewards": episode.rewards})] += 1
         return add_advantages(policy, episodes, args)
 

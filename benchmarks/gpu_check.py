@@ -100,7 +100,7 @@ def language_gradient(device: torch.device, script: Any, args: Any) -> str:
         groups = script.sample_groups(policies[1], envs, args.prompts, args)
     episodes = [episode for group in groups for episode in group]
     for number, episode in enumerate(episodes):  # a random model earns nothing of its own
-        episode.rewards = [number % 3]
+        episode.rewards[-1] = number % 3
     for policy in policies:
         batch = script.add_advantages(policy, episodes, args)
         script.backward(policy, episodes, batch[0] if isinstance(batch, tuple) else batch, args)

@@ -136,6 +136,8 @@ class Errand:
         self.story["texts"] += [reply, text]
         self.story["rewards"].append(reward)
         ended = len(self.story["rewards"]) == self.max_turns
+        if ended:
+            self.story["texts"].pop()  # nobody reads the last observation
         record([self.story] if ended and not self.spoiled else [])
         return [{"role": "user", "content": text}], reward, ended, False, {}
 

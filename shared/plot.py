@@ -22,12 +22,13 @@ USUAL_METRICS = ("charts/return_last_100", "charts/episodic_return", "losses/clo
 # Runs that differ only in these flags are the same experiment.
 BOOKKEEPING = {"seed", "run_dir", "resume", "eval", "video", "save_demos", "wandb_project"}
 BOOKKEEPING |= {"checkpoint_every", "eval_episodes", "eval_every", "eval_data", "greedy"}
-BOOKKEEPING |= {"best", "export", "info_keys", "physics"}
+BOOKKEEPING |= {"best", "export", "info_keys", "physics", "save_episodes", "eval_samples"}
 BOOKKEEPING |= {"device", "threads", "precision", "compile", "fast_path", "env_workers"}
 BOOKKEEPING |= {"micro_batch_size", "micro_batch_tokens", "sample_batch_size", "concurrent_envs"}
 BOOKKEEPING |= {"activation_checkpointing", "skip_zero_gradients", "normalization", "tokenizer"}
 BOOKKEEPING |= {"host", "port", "env_servers", "env_retries"}
 BOOKKEEPING |= {"env_timeout", "episode_timeout", "client_wait"}
+BOOKKEEPING |= {"sampler", "sampler_urls", "sampler_timeout", "shard_checkpoints"}
 
 
 @dataclass

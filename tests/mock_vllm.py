@@ -20,6 +20,7 @@ from shared.language.loading import load_weights
 
 RECORDED = json.loads(Path(__file__).with_name("vllm_responses.json").read_text())
 FOR_IMAGES = {"content_parts", "return_token_ids", "logit_bias"}  # read in its source, not recorded
+LOADING = threading.Lock()  # transformers patches its classes while it loads a model
 
 
 class MockVllm(ThreadingHTTPServer):
@@ -39,7 +40,8 @@ class MockVllm(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def load(self, folder):
-        return load_weights(folder, self.chat.vision, torch.float32)
+        with LOADING:
+            return load_weights(folder, self.chat.vision, torch.float32)
 
     def restart(self):
         self.network, self.version, self.adapters = self.load(self.model), "default", {}
@@ -58,7 +60,10 @@ class MockVllm(ThreadingHTTPServer):
             elif path == "/collective_rpc":
                 self.network = self.load(body["kwargs"]["weights_path"])
             elif path == "/v1/load_lora_adapter":
-                self.adapters[body["lora_name"]] = self.load(body["lora_path"])
+                from peft import PeftModel
+
+                adapted = PeftModel.from_pretrained(copy.deepcopy(self.network), body["lora_path"])
+                self.adapters[body["lora_name"]] = adapted.merge_and_unload()
             elif path == "/v1/unload_lora_adapter":
                 del self.adapters[body["lora_name"]]
             elif path == "/inference/v1/generate":

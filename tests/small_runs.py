@@ -41,6 +41,15 @@ def run(script, *flags):
     run_main(script, *flags)
 
 
+def noting_tokens(add_advantages, path):
+    def noting(policy, episodes, args):
+        with path.open("a") as file:
+            file.writelines(f"{episode.tokens}\n" for episode in episodes)
+        return add_advantages(policy, episodes, args)
+
+    return noting
+
+
 def record():
     import tiny_models
     from pi05_clone import tiny_network, tiny_processor
@@ -52,6 +61,8 @@ def record():
     save_model(tiny_network(8), tiny_processor(), Path("pi05"))
     for name, flags in FLAGS.items():
         script = importlib.import_module(f"algos.{name}")
+        if name.endswith("llm"):
+            script.add_advantages = noting_tokens(script.add_advantages, Path(f"{name}.tokens"))
         run(script, *flags.split(), "--run-dir", name)
         if name == "ppo_mujoco":
             run(script, "--eval", "--run-dir", name, "--save-demos", "demos.npz")

@@ -150,7 +150,7 @@ def test_one_slow_episode_does_not_hold_the_others_up(tiny):
         grpo, tiny("qwen2"), env=["failing_tasks:Gated"], sample_batch_size=4
     )
     shown = []
-    envs.show_progress = shown.append
+    envs.reports.progress = shown.append
     threading.Thread(
         target=lambda: (until(lambda: "groups 2/3" in shown), Gated.gate.set())
     ).start()
@@ -174,8 +174,9 @@ def test_a_carried_group_keeps_the_log_probabilities_it_was_sampled_with(tiny, s
         batch = script.add_advantages(policy, episodes, args)
         batch = batch if script is grpo else batch[0]
         now = policy.log_probs(episodes, list(range(len(episodes))))[0]
-        moved = ((now - batch["old_log_prob"]).abs() > 1e-4) & batch["mask"]
+        moved = ((now - batch["sampler_log_prob"]).abs() > 1e-4) & batch["mask"]
         assert not (moved & batch["fresh"]).any()
+        assert ((now - batch["old_log_prob"]) * batch["mask"]).abs().max() < 1e-4
         assert script.update(policy, optimizer, episodes, batch, args)["checks/ratio_error"] < 1e-4
         assert envs.end_iteration()["generate/stale_episodes"] == 0
         return moved

@@ -122,8 +122,11 @@ def test_the_recipe_runs_on_either_route_and_scores_by_sampling_too(capsys):
     run_main(dppo, *flags.split(), "--run-dir", "fast")
     run_main(dppo, *flags.split(), "--run-dir", "plain", "--no-fast-path")
     assert "batched Push-T" in capsys.readouterr().out
-    returns = [[row["charts/episodic_return"] for row in rows(x)] for x in ("fast", "plain")]
-    assert returns[0] == pytest.approx(returns[1], abs=1e-4)
+    returns = [
+        [row[key] for row in rows(x) if (key := "charts/episodic_return") in row]
+        for x in ("fast", "plain")
+    ]
+    assert returns[0] and returns[0] == pytest.approx(returns[1], abs=1e-4)
     run_main(dppo, "--eval", "--run-dir", "fast", "--eval-episodes", 2)
     assert last_json(capsys.readouterr().out).keys() >= {
         "info/score",

@@ -19,6 +19,9 @@ from small_runs import FLAGS, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
+from shared.language.sampler import TokenSampler
+from shared.released.flags import IMPLIED
+
 RELEASE = "0f7fe72"  # format version 1
 LONGER = {"clone": ("--total-steps", 400), "llm": ("--iterations", 4), "": ("--total-steps", 192)}
 MAIN = ["ppo_mujoco", "fpo", "dppo", "grpo_llm", "reinforce_pp_llm"]
@@ -97,18 +100,41 @@ def test_a_released_script_runs_on_todays_shared(release, name, capsys):
     assert len(rows("new")) == len(before) and rows("new")[0].keys() >= before[0].keys()
 
 
+def draw_as_recorded(monkeypatch, path):
+    """Continuous batching deals the random numbers out in another order, so replay the tokens."""
+    unused, scripts = list(map(json.loads, path.read_text().splitlines())), {}
+    draw = TokenSampler.draw
+
+    def replay(sampler, hidden):
+        if sampler.generator is None:
+            yield from draw(sampler, hidden)
+            return
+        log_probs = sampler.model.next_token_log_probs(hidden)
+        for episode, of_row in zip(list(sampler.under_way), log_probs, strict=True):
+            so_far = sampler.rows[episode].tokens
+            if episode not in scripts:
+                scripts[episode] = next(x for x in unused if x[: len(so_far)] == so_far)
+                unused.remove(scripts[episode])
+            token = scripts[episode][len(so_far)]
+            yield token, of_row[token].item()
+
+    monkeypatch.setattr(TokenSampler, "draw", replay)
+
+
 @pytest.mark.parametrize("copied", [False, True])
 @pytest.mark.parametrize("name", MAIN)
-def test_the_releases_settings_give_its_weights(release, rerun, name, copied):
+def test_the_releases_settings_give_its_weights(release, rerun, name, copied, monkeypatch):
     script = released_script(release, name) if copied else importlib.import_module(f"algos.{name}")
-    config = json.loads((rerun / name / "config.json").read_text())
+    config = IMPLIED | json.loads((rerun / name / "config.json").read_text())
     settings = {x.name: config[x.name] for x in fields(script.Args) if x.name in config}
+    part, tolerance = ("policy", 1e-5) if "llm" in name else ("agent", 0)
+    if part == "policy":
+        draw_as_recorded(monkeypatch, rerun / f"{name}.tokens")
     script.main(script.Args(**settings | {"run_dir": "new"}))
-    part = "policy" if "llm" in name else "agent"
     ours, theirs = (checkpoint(folder)["state"][part] for folder in ("new", rerun / name))
-    assert_close(ours.get("weights", ours), theirs.get("weights", theirs), atol=0, rtol=0)
+    assert_close(ours.get("weights", ours), theirs.get("weights", theirs), atol=tolerance, rtol=0)
     for our_row, their_row in zip(untimed("new"), untimed(rerun / name), strict=True):
-        assert {key: our_row[key] for key in their_row} == their_row
+        assert {key: our_row[key] for key in their_row} == pytest.approx(their_row, abs=tolerance)
 
 
 def released_definitions(release):

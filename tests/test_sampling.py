@@ -17,6 +17,7 @@ from algos import ppo_llm, reinforce_pp_llm
 from shared.errors import UserError
 from shared.language import attention, model, vllm
 from shared.language.episodes import Episode, Segment
+from shared.language.loading import load_weights
 from shared.language.policy import Policy
 from shared.language.sampler import TokenSampler
 
@@ -240,6 +241,9 @@ def test_a_wrong_server_is_refused_at_the_start(serve, tiny):
     import tiny_models
 
     ours, other = tiny("qwen2"), tiny_models.save("qwen2", "other", seed=5)
+    sharper = load_weights(other, False, torch.float32)  # random models are all nearly uniform
+    sharper.model.norm.weight.data *= 30
+    sharper.save_pretrained(other)
     for options, more, message in [
         ({"model": other}, [], "serves other, not --model"),
         ({"model": other, "name": ours}, ["--lora-rank", 2], "has another model"),

@@ -34,6 +34,7 @@ class Reply(NamedTuple):
     stop: str  # "stop" at a stop token or string, or "length" at a limit
     weights: str = ""  # names those that drew it, if a server did
     stale: bool = False  # whether they have been replaced since
+    approximate: bool = False  # whether the trainer would round otherwise: bf16, or a server
 
 
 class Turn(NamedTuple):
@@ -66,6 +67,7 @@ class Episode:
     start_info: dict[str, Any] = field(default_factory=dict)  # what its reset gave
     samples: int | None = None  # of a held-out problem: --eval-samples
     weights: list[str] = field(default_factory=list)  # of each turn: see Reply
+    approximate: bool = False  # see Reply
     unexpanded: dict[int, Any] = field(default_factory=dict)  # by segment start, with its length
 
     @property
@@ -109,6 +111,7 @@ class Episode:
             self.add_sample(token, log_prob)
         self.stops.append(reply.stop)
         self.weights.append(reply.weights)
+        self.approximate |= reply.approximate
         self.stale = len(self.sampled) if reply.stale else self.stale
 
     def add_reward(self, reward: float, info: dict[str, Any]) -> None:

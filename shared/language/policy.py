@@ -137,11 +137,6 @@ class Policy(RunPart):
         self.sampler(None)
         return self.sampling_model
 
-    def differs_from_sampler(self, episodes: list[Episode]) -> bool:
-        """Whether their log-probabilities may be other than the trainer would give them."""
-        lagging = any(episode.stale for episode in episodes)
-        return lagging or self.precision != torch.float32 or bool(self.servers)
-
     # ---- Scoring the sampled tokens ----
 
     def micro_batches(self, episodes: list[Episode], rows: list[int]) -> Iterator[list[int]]:

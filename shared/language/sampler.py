@@ -79,7 +79,8 @@ class TokenSampler(BaseSampler):
             self.under_way.pop(episode, None)
         for episode in (x for x in wanted if x not in self.under_way):
             self.rows.setdefault(episode, Row()).catch_up(episode)
-            self.under_way[episode] = Reply([], [], "", "")
+            rounds = self.model.precision != torch.float32
+            self.under_way[episode] = Reply([], [], "", "", approximate=rounds)
 
     def draw(self, hidden: Tensor) -> Iterator[tuple[int, float]]:
         """A token and its log-probability for each row, in the step's one read of the device."""

@@ -13,7 +13,6 @@ from shared import ranks
 from shared.checkpoints import atomic_folder
 from shared.errors import writing
 from shared.language import loading
-from shared.language.large_models import add_lora, on_disk
 from shared.language.weights import for_saving
 
 if TYPE_CHECKING:
@@ -25,6 +24,8 @@ def fresh_copy(policy: "Policy", dtype: Any) -> tuple[Any, Any]:
     network, rank = loading.load_network(policy.args, policy.chat, dtype), policy.args.lora_rank
     if not rank:
         return network, None
+    from shared.language.large_models import add_lora
+
     with torch.random.fork_rng([]):  # new adapters draw random numbers
         lora = add_lora(network, rank)
     base = Path(policy.args.model)
@@ -48,6 +49,8 @@ def save_policy(policy: "Policy", folder: Path, adapter: Path | None) -> None:
         is_sharded = ranks.world_size() > 1
         network, lora = fresh_copy(policy, "auto" if is_sharded else torch.float32)
         if is_sharded:  # no rank need hold the whole of it in float32
+            from shared.language.large_models import on_disk
+
             with writing(folder, Exception):
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=folder.parent))

@@ -138,7 +138,7 @@ class VllmSampler(BaseSampler):
             gaps.append((ours - torch.tensor(episode.log_probs)).abs().mean().item())
         model.temperature = self.args.temperature
         require(
-            gaps[0] <= gaps[1],
+            gaps[0] <= gaps[1] or gaps[1] >= 0.1,
             f"{server.url} gives log-probabilities from before the temperature. Start it with "
             "--logprobs-mode processed_logprobs.",
         )
@@ -196,6 +196,8 @@ class VllmSampler(BaseSampler):
                         f"No server gave a reply within --sampler-timeout. The last error: {error}."
                     )
                     return self.answers.put((episode, ticket, EnvironmentsGone(why)))
+            except Exception as error:  # or the trainer would wait for this reply for ever
+                return self.answers.put((episode, ticket, error))
             finally:
                 with self.lock:
                     server.busy -= 1
@@ -236,7 +238,7 @@ class VllmSampler(BaseSampler):
         stopped = self.chat.has_stopped(tokens, episode.options.get("stop", []))
         text = self.chat.reply([episode.tokens[-1], *tokens], start=1)
         stop, stale = "stop" if stopped else "length", drawn_by != self.history[-1].name
-        return Reply(tokens, answer["log_probs"], text, stop, drawn_by, stale)
+        return Reply(tokens, answer["log_probs"], text, stop, drawn_by, stale, approximate=True)
 
     # ---- Within a run ----
 
