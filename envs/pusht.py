@@ -71,12 +71,16 @@ class PushT(gym.Env):
     action_space = gym.spaces.Box(-1.0, 1.0, (2,), np.float32)
     info_keys = ("score",)  # logged without --info-keys
 
-    def __init__(self, render_mode: str | None = None, time_limit: int = TIME_LIMIT) -> None:
+    def __init__(self, render_mode: str | None = None) -> None:
         self.world = import_extra("gym_pusht.envs", "pusht").PushTEnv(
             visualization_width=256, visualization_height=256
         )
-        self.render_mode, self.time_limit = render_mode, time_limit
+        self.render_mode = render_mode
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+    @property
+    def time_limit(self) -> int:
+        return (self.spec and self.spec.max_episode_steps) or TIME_LIMIT
 
     def observe(self, state: np.ndarray, info: dict[str, Any]) -> np.ndarray:
         self.state = state[None]
@@ -102,8 +106,7 @@ class PushT(gym.Env):
 
         if options.get("warp"):
             return "PushT has other physics"
-        limit = min(self.time_limit, (env.spec and env.spec.max_episode_steps) or self.time_limit)
-        return PushTBatch(num_envs, limit, options.get("info_keys", ()))
+        return PushTBatch(num_envs, self.time_limit, options.get("info_keys", ()))
 
     def convert_demos(self, obs: np.ndarray, actions: np.ndarray, lengths: np.ndarray) -> Any:
         """Demonstrations in gym-pusht's states and actions, as this task's."""

@@ -52,6 +52,8 @@ def make_env(name: str, kwargs: dict[str, Any]) -> gym.Env:
         cause = describe(error).split(" was raised from the environment creator")[0]
         hint = "\nCheck --env-kwargs." if kwargs else ""
         raise UserError(f"Cannot create {env_id}: {cause}{hint}") from error
+    if (limit := kwargs.get("max_episode_steps")) and env.unwrapped.spec:
+        env.unwrapped.spec.max_episode_steps = limit  # for tasks that keep their own time
     return env
 
 

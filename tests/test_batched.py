@@ -188,3 +188,15 @@ def test_a_few_updates_on_warp_then_a_score_on_the_cpu(capsys):
     run_main(dppo, "--eval", "--run-dir", "run")
     out = capsys.readouterr().out
     assert "MuJoCo Warp on cpu" in out and last_json(out)["episodic_length"] == 5
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize(("env", "limit"), [("envs.furuta:Furuta", 260), ("PushT", 310)])
+def test_a_longer_time_limit_replaces_a_tasks_own(env, limit, fast_path):
+    if env == "PushT":
+        pytest.importorskip("gym_pusht", reason="needs the pusht extra")
+    kwargs = {"max_episode_steps": limit}
+    args = ppo.Args(env, kwargs, num_envs=1, env_workers=1, fast_path=fast_path)
+    with make_envs(args) as envs:
+        ends = [envs.step(torch.zeros(1, envs.action_size))["truncated"] for _ in range(limit)]
+    assert [bool(x[0]) for x in ends] == [False] * (limit - 1) + [True]

@@ -276,3 +276,10 @@ def test_a_model_with_no_known_format_says_so_when_calls_are_asked_for():
     reply.calls = None
     with pytest.raises(UserError, match="response_template"):
         run_tools([tide], reply)
+
+
+def test_a_template_that_shows_no_calls_gets_them_as_text(tiny):
+    call = {"function": {"name": "tide", "arguments": {"port": "Brest"}}}
+    asked = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call]}]
+    text = Chat(tiny("qwen2"), {}, None).render(tidy(asked))
+    assert text.count(json.dumps(call["function"])) == 1

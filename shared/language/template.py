@@ -42,6 +42,12 @@ def calling(calls: Sequence[dict[str, Any]]) -> Message:
     return {"role": "assistant", "content": [], "tool_calls": listed}
 
 
+def with_calls_as_text(message: Message) -> Message:
+    """For a template that would leave an assistant's calls out."""
+    calls = [json.dumps(x.get("function", x)) for x in message.get("tool_calls") or ()]
+    return message | {"content": message["content"] + [{"type": "text", "text": x} for x in calls]}
+
+
 class Template:
     """Takes messages that `tidy` has been over."""
 
@@ -123,6 +129,8 @@ class Template:
     ) -> str:
         require(self.vision or not images_of(messages), "Images need a vision-language --model.")
         self.check_options(options or {})
+        if any(m.get("tool_calls") for m in messages) and not self.around_call([], options or {}):
+            messages = list(map(with_calls_as_text, messages))
         return self.once_each(self.apply, messages, options or {}, add_generation_prompt)
 
     def after_reply(
