@@ -9,9 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -21,6 +21,7 @@ from typing import Any
 from shared.hardware import cores
 
 ROOT = Path(__file__).resolve().parent.parent
+RELEASE = "0f7fe72"
 PACKAGES = ("torch", "gymnasium", "mujoco", "transformers", "stable-baselines3", "trl")
 PAIRINGS = {  # a policy with its algorithm: the script, then its flags
     "ppo": ["ppo_mujoco"],
@@ -79,6 +80,15 @@ def compare_speeds(title: str, jobs: dict[str, tuple], repeats: int) -> list[dic
         ],
     )
     return results
+
+
+@contextmanager
+def released_checkout() -> Iterator[str]:
+    """Version 1's code, from the git history."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield folder
 
 
 def run_script(script: str, *flags: Any) -> str:

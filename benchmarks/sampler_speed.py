@@ -25,7 +25,7 @@ import transformers as hf
 import tyro
 from tiny_model import save_tiny_model
 
-MODEL, RELEASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "0f7fe72"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, GROUP, PROMPT = 32, 8, 64  # sampled at once; episodes on a prompt; its tokens
 END = 2  # SmolLM2's stop token
 
@@ -167,15 +167,11 @@ def main(episodes: int = 96, save: Path | None = None, only: str = "") -> None:
     if only:
         print(json.dumps(globals()[only](episodes)))
         return
-    from common import ROOT, print_table, save_results, warn_if_busy
+    from common import ROOT, print_table, released_checkout, save_results, warn_if_busy
 
     warn_if_busy()
     results = []
-    with tempfile.TemporaryDirectory() as release:
-        archive = subprocess.check_output(
-            ["git", "-C", ROOT, "archive", RELEASE, "algos", "shared"]
-        )
-        subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+    with released_checkout() as release:
         both = [("plainrl", episodes), ("prefill", 1), ("memory", 2000), ("memory", 8000)]
         jobs = [(side, *job) for job in both for side in ("today", "released")]
         for side, name, size in [

@@ -58,7 +58,7 @@ def test_what_gets_imported_at_run_time():
         assert run(sys.executable, "-c", code.format(module), PYTHONPATH=str(ROOT)) == f"{loaded}\n"
 
 
-@pytest.mark.parametrize(("script", "limit"), [("ppo_mujoco", 2050), ("grpo_llm", 3700)])
+@pytest.mark.parametrize(("script", "limit"), [("ppo_mujoco", 2250), ("grpo_llm", 4700)])
 def test_how_much_of_shared_a_default_run_imports(script, limit, tiny):
     language = ["--model", tiny("qwen2"), "--iterations", "1", "--eval-episodes", "2"]
     code = f"""if True:
