@@ -3,9 +3,11 @@
     python benchmarks/agent_demos.py --env search --out search.jsonl
 
 They teach the format and not the task: wherever the task has a choice to make, the script makes it
-at random among the sensible ones. Choosing well is left for RL to learn.
+at random among the sensible ones. Choosing well is left for RL to learn. The scripts know the
+agents' default problems, and no others.
 """
 
+import itertools
 import json
 import random
 import re
@@ -36,10 +38,66 @@ def search(env: Any, messages: Messages, rng: random.Random) -> str:
     return react("answer", text=rng.choice(facts or CITIES))
 
 
-SCRIPTS: dict[str, Callable[[Any, Messages, random.Random], str]] = {
-    "search": search,
-    "retrieve": search,
-}
+def vlm_qa(env: Any, messages: Messages, rng: random.Random) -> str:
+    """Search for a true description of the flag, then answer with any name in the hits."""
+    if not env.searched:
+        row = next(row for row, _, answers, _ in env.rows if answers == env.answers)
+        return react("search", query=re.findall(r"flag is (.*?)\.", row["context"])[0])
+    names = re.findall(r"(?!Observation)\b[A-Z]\w+(?=[:.])", messages[-1]["content"])
+    return react("answer", text=rng.choice(names))
+
+
+def gui(env: Any, messages: Messages, rng: random.Random) -> str:
+    """Type the word that the task quotes, click anywhere, or scroll."""
+    quoted = messages[-1]["content"][-1]["text"].split('"')[1]
+    click = react("click", x=rng.randrange(env.size[0]), y=rng.randrange(env.size[1]))
+    return rng.choice([react("type", text=quoted), click, react("scroll", direction="down")])
+
+
+def webshop(env: Any, messages: Messages, rng: random.Random) -> str:
+    """Search for the request, open any hit on the first page, choose any option, and buy."""
+    if not env.hits:
+        return react("search", query=env.goal.text.removeprefix("find me ").split(",")[0])
+    if not env.product:
+        return react("click", link=rng.choice(env.listed()).asin)
+    options = [value for values in env.product.options.values() for value in values]
+    return react("click", link=rng.choice(options) if options and not env.chosen else "buy now")
+
+
+def alfworld(env: Any, messages: Messages, rng: random.Random) -> str:
+    """Go to any place. Open it, take whatever is there, or put down what was carried there."""
+    commands = sorted(env.state["admissible_commands"])
+    has_arrived = not re.search("You (pick up|move)", messages[-1]["content"])
+    for verb in ("open", "take", "move") if has_arrived else ():
+        if here := [command for command in commands if command.startswith(verb)]:
+            return react("act", command=rng.choice(here))
+    return react("act", command=rng.choice([x for x in commands if x.startswith("go to")]))
+
+
+def scienceworld(env: Any, messages: Messages, rng: random.Random) -> str:
+    """For find-animal: go outside, look around, and focus on anything there."""
+    if len(messages) < 6:
+        return react("act", command="teleport to outside" if len(messages) == 2 else "look around")
+    things = re.findall(r"(?m)^\tan? (?:substance called )?([\w ]*\w)", messages[-1]["content"])
+    return react("act", command=f"focus on {rng.choice(things)}")
+
+
+def miniwob(env: Any, messages: Messages, rng: random.Random) -> str:
+    """Click any button."""
+    buttons = re.findall(r"(?m)^button .* id=(\d+)", messages[-1]["content"])
+    return json.dumps({"action": "click", "id": int(rng.choice(buttons))})
+
+
+def code(env: Any, messages: Messages, rng: random.Random) -> str:
+    """Combine two of the question's numbers in any way, and answer with what that prints."""
+    numbers = re.findall(r"-?[\d.]*\d", messages[-1]["content"])
+    if len(messages) > 2:
+        return f"The answer is \\boxed{{{numbers[0]}}}"
+    return f"```python\nprint({numbers[0]} {rng.choice('+-*/')} {numbers[1]})\n```"
+
+
+SCRIPTS = {x.__name__: x for x in (search, vlm_qa, gui, webshop, alfworld, scienceworld)}
+SCRIPTS |= {"retrieve": search, "miniwob": miniwob, "code": code}
 
 
 def play(env: Any, script: Callable, seed: int, max_turns: int) -> dict[str, Any]:
@@ -57,21 +115,33 @@ def play(env: Any, script: Callable, seed: int, max_turns: int) -> dict[str, Any
     return {"messages": messages, "reward": reward, "success": bool(info.get("success"))}
 
 
+def write_rows(rows: list[dict[str, Any]], out: Path) -> None:
+    """Images go to files beside it."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    names = (f"{out.stem}-{number}.png" for number in itertools.count())
+
+    def saved(image: Any) -> str:
+        image.save(out.with_name(name := next(names)))
+        return name
+
+    out.write_text("".join(json.dumps(row, default=saved) + "\n" for row in rows))
+
+
 def main(
     env: str,
-    out: Path,
+    out: Path | None = None,
     env_kwargs: Kwargs = {},  # noqa: B006
     episodes: int = 32,
     max_turns: int = 8,
-    seed: int = 1,
 ) -> None:
-    """Prints the script's own score, which is the baseline for what RL then adds."""
+    """Without `out`, it plays the held-out problems. Its score there is a random policy's."""
     require(env in SCRIPTS, f"There is no script for {env}. There are: {', '.join(SCRIPTS)}.")
-    task, first = find_class(env)(**env_kwargs), random.Random(seed).randrange(2**30)
+    split, first = ("train", 2**30) if out else ("validation", 0)
+    task = find_class(env)(**env_kwargs, split=split)
     rows = [play(task, SCRIPTS[env], first + i, max_turns) for i in range(episodes)]
     getattr(task, "close", lambda: None)()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if out:
+        write_rows(rows, out)
     means = {name: sum(row[name] for row in rows) / episodes for name in ("reward", "success")}
     print(json.dumps({"episodic_return": means["reward"], "success_rate": means["success"]}))
 

@@ -20,7 +20,7 @@ from cells import ROOT, Cell, duration, number
 
 CHART = 160, 56  # a curve's width and height
 STAGES = {"prepare": "Prepare", "before": "Score the start", "train": "Train", "after": "Score"}
-STAGES["remote"] = "Or train through a client"
+STAGES |= {"baseline": "Score the baseline", "remote": "Or train through a client"}
 
 
 def chart(cell: Cell, block: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def shown(source: dict[str, Any]) -> list[dict[str, Any]]:
                     commands.append((title, command.get(python, "main"), text))
             name = cell["method" if block["rows"] == "task" else "task"]
             view = {"figure": cells.figure(cell), "verdict": cells.verdict(cell), "name": name}
-            view["peer"] = peer(cell)
+            view |= {"peer": peer(cell), "further": cells.further_figures(cell, block)}
             view = cell | view | {"chart": chart(cell, block), "commands": commands}
             rows.setdefault(cell[block["rows"]], []).append(view)
         blocks.append(block | {"rows": rows})
@@ -71,20 +71,25 @@ def shown(source: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def table(block: dict[str, Any]) -> str:
-    lines = [
-        "| Task | Method | Mean ± deviation | Worst seed | By seed | Steps | Slowest run |",
-        "|---" * 7 + "|",
-    ]
+    rows = []
     for cell in (cell for cell in block["cells"] if cell["runs"]):
-        runs, link = cell["runs"], f"[{cell['method']}](coverage.html#cov-{cell['id']})"
-        result = ", ".join(filter(None, [cells.figure(cell), cells.verdict(cell)]))
-        slowest = max((run["seconds"] for run in runs if run["seconds"]), default=None)
-        seeds = " / ".join(number(run["final"]) for run in runs)
-        steps = f"{max(run['steps'] for run in runs):,}"
-        worst = number(min(run["final"] for run in runs))
-        row = cell["task"], link, result, worst, seeds, steps, duration(slowest)
-        lines.append(f"| {' | '.join(row)} |")
-    return "\n".join(lines)
+        runs, result = cell["runs"], filter(None, [cells.figure(cell), cells.verdict(cell)])
+        row = {
+            "Task": cell["task"],
+            "Method": f"[{cell['method']}](coverage.html#cov-{cell['id']})",
+        }
+        if any(len(other["runs"]) > 1 for other in block["cells"]):
+            row["Mean ± deviation"] = ", ".join(result)
+            row["Worst seed"] = number(min(run["final"] for run in runs))
+            row["By seed"] = " / ".join(number(run["final"]) for run in runs)
+        else:
+            row["Result"] = ", ".join(result)
+        row |= cells.further_figures(cell, block)
+        row["Steps"] = f"{max(run['steps'] for run in runs):,}"
+        rows.append(row | {"Slowest run": duration(max(run["seconds"] or 0 for run in runs))})
+    titles = list(max(rows, key=len, default=["Task"]))
+    lines = [titles, ["---"] * len(titles), *([row.get(x, "") for x in titles] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def excerpt(file: str, *names: str) -> str:

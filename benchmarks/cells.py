@@ -7,7 +7,10 @@ environment of each in `python` and `client_python` (default: main). {seed} stan
     before    prints the score of the policy that training starts from
     train     leaves the run folder runs/cells/<id>-<seed>
     after     prints the trained policy's score; without it, the run's own metrics give that
+    baseline  prints the score of something to compare with, once; the block's `baseline` names it
     remote    the same training as a trainer and a client; shown, but not run
+
+A block's `score` is the key that counts in what is printed, and `also` may name a second.
 """
 
 import json
@@ -64,10 +67,26 @@ def figure(cell: Cell) -> str:
     return f"{number(mean_of(cell, 'before'))} → {text}" if "before" in runs[0] else text
 
 
+def further_figures(cell: Cell, block: dict[str, Any]) -> dict[str, str]:
+    """By title: the block's second measure, the gain's standard error, and the baseline."""
+    first, found = next(iter(cell["runs"]), {}), {}
+    if "also_final" in first:
+        means = (mean_of(cell, f"also_{key}") for key in ("before", "final"))
+        found[block["also"]["title"]] = " → ".join(map(number, means))
+    if "error" in first:
+        found["Standard error of the gain"] = number(first["error"])
+    if "baseline" in first:
+        found[block["baseline"]] = number(first["baseline"])
+    return found
+
+
 def verdict(cell: Cell) -> str:
-    """Says so if runs gained less than the cell's `clear_gain`, or stayed under its `floor`."""
+    """Says so if runs stayed under the cell's `floor`, or gained under two standard errors."""
     runs, gain = cell["runs"], cell.get("clear_gain", CLEAR_GAIN)
-    bars = [run["before"] + gain if "before" in run else cell["floor"] for run in runs]
+    bars = [
+        run["before"] + (2 * run.get("error", 0) or gain) if "before" in run else cell["floor"]
+        for run in runs
+    ]
     failed = sum(run["final"] < bar - 1e-9 for run, bar in zip(runs, bars, strict=True))
     if failed == len(runs):
         return "did not learn" if runs else ""

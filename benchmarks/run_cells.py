@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -74,9 +75,21 @@ def rounded(value: float) -> float:
     return round(value) if abs(value) >= 10 else round(float(value), 3)
 
 
+def error_of_gain(folder: Path) -> float:
+    """The standard error of the held-out gain. Episodes on the same problem count as one."""
+    rewards: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in map(json.loads, (folder / "episodes.jsonl").read_bytes().splitlines()):
+        if row["split"] == "validation":
+            prompt = row["text"][: row["turns"][0]["span"][0]]
+            rewards[repr((prompt, row["source"]))][row["step"]].append(row["reward"])
+    gains = [np.mean(x[max(x)]) - np.mean(x[0]) for x in rewards.values() if len(x) > 1]
+    return float(np.std(gains, ddof=1) / len(gains) ** 0.5)
+
+
 def run(cell: Cell, seed: int, block: dict[str, Any], pythons: dict[str, Any], extra: str) -> Any:
     folder = Path(f"runs/cells/{cell['id']}-{seed}")
     record = folder / "cell.json"
+    measures = {"": block.get("score", "success_rate"), "also_": block.get("also", {}).get("score")}
     if not record.exists():
         about, scores = machine(), {}
         for command in cell["commands"]:
@@ -86,17 +99,22 @@ def run(cell: Cell, seed: int, block: dict[str, Any], pythons: dict[str, Any], e
             elif stage == "train":
                 resume = ["--resume"] * (folder / "config.json").exists()
                 execute(command, seed, pythons, *resume, *shlex.split(extra))
-            elif stage in ("before", "after"):
+            elif stage in ("before", "after") or (stage, seed) == ("baseline", cell["seeds"][0]):
                 score = json.loads(execute(command, seed, pythons).splitlines()[-1])
-                scores["final" if stage == "after" else stage] = score["success_rate"]
-        hardware = f"{about['cpu']}, {about['cores']} cores"
+                name = "final" if stage == "after" else stage
+                scores |= {x + name: rounded(score[k]) for x, k in measures.items() if k in score}
+        hardware = f"{about['cpu']}, {about['cores']} core{'s' * (about['cores'] > 1)}"
         record.write_text(json.dumps({**scores, "hardware": hardware, "commit": about["commit"]}))
 
     rows, result = read_metrics(folder), json.loads(record.read_text())
-    if "eval/initial_success_rate" in rows[0]:
-        result["before"] = rounded(rows[0]["eval/initial_success_rate"])
+    for prefix, name in measures.items():  # a language run scores itself
+        if f"eval/initial_{name}" in rows[0]:
+            result[f"{prefix}before"] = rounded(rows[0][f"eval/initial_{name}"])
+            result[f"{prefix}final"] = rounded(rows[-1][f"eval/{name}"])
     if "final" not in result:
         result["final"] = rounded(rows[-1][block["final"]])
+    if (folder / "episodes.jsonl").exists():
+        result["error"] = rounded(error_of_gain(folder))
     result |= {"steps": rows[-1]["step"], "seconds": round(rows[-1]["seconds"])}
     return {"seed": seed, **result, "curve": thinned(rows, block["curve"])}
 

@@ -40,7 +40,9 @@ def test_every_command_parses():
     commands = re.findall(r"(?:python|torchrun(?: --\S+ \S+)+) algos/(\w+)\.py([^`\n]*)", text)
     assert len(commands) > 10
     for script, flags in commands:
-        tyro.cli(importlib.import_module(f"algos.{script}").Args, args=shlex.split(flags, comments=True))
+        tyro.cli(
+            importlib.import_module(f"algos.{script}").Args, args=shlex.split(flags, comments=True)
+        )
 
 
 def test_every_client_and_server_command_parses():
