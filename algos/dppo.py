@@ -10,6 +10,7 @@ Where we depart from the paper:
 - Advantages, time limits, normalisers, gradient clipping and the schedule are ppo_mujoco.py's.
 - The network predicts a velocity, not the noise, and starts as the denoiser of a Gaussian.
 - Steps are scored by the very Gaussian that drew them: one noise floor, and no clamps.
+- A small loss holds the network's guess at the action within bounds.
 - The networks are small and the chain is short, to suit a CPU.
 
     python algos/dppo.py --env Hopper
@@ -24,6 +25,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -60,7 +62,7 @@ class Args(ControlFlags):
 
     lr: Adjustable[Positive] = 1e-3
     """Adam's learning rate for the actor."""
-    critic_lr: Adjustable[Positive] = 2e-3
+    critic_lr: Adjustable[Positive] = 3e-3
     """The same for the critic."""
     anneal_lr: bool = True
     """Lower both rates in a straight line to zero."""
@@ -68,6 +70,8 @@ class Args(ControlFlags):
     """Discount per decision."""
     gae_lambda: Fraction = 0.93
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
+    refresh_advantages: bool = True
+    """Estimate the advantages again before each epoch, with what the critic has learned."""
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
     clip: Positive = 0.04
@@ -80,6 +84,8 @@ class Args(ControlFlags):
     """How far a value may move from its old estimate and still be rewarded."""
     value_coef: Weight = 0.5
     """Weight of the value loss."""
+    bound_coef: Weight | None = None
+    """Weight of the bound loss. Default: 0.03, or 0 unless every action has both bounds."""
     max_grad_norm: Positive = 0.5
     """Longer gradients are scaled down to this length."""
     target_kl: Positive | None = None
@@ -88,7 +94,7 @@ class Args(ControlFlags):
     """Width of the hidden layers, in the actor and in the critic."""
     depth: Count = 2
     """The actor's hidden layers. The critic has two."""
-    init_std: Positive = 0.45
+    init_std: Positive = 0.7
     """The first policy denoises towards a Gaussian this wide. Action bounds lie at -1 and 1."""
     horizon: Count = 1
     """Actions that the policy predicts at once: a chunk."""
@@ -183,18 +189,25 @@ class Agent(nn.Module):
         if self.frozen_steps:  # the first steps stay with the network that we started from
             self.base = copy.deepcopy(self.actor).requires_grad_(False)
 
-    def transition(self, network: nn.Module, obs: Tensor, x: Tensor, k: Tensor) -> Normal:
-        """Where denoising step k takes x. [..., O], [..., H, A] and [...] -> [..., H, A]"""
-        signal, spread, clean_share, x_share, std = self.schedule[k, None, None].unbind(-1)
+    def guess(self, network: nn.Module, obs: Tensor, x: Tensor, k: Tensor) -> Tensor:
+        """The action that x seems to hide at step k. [..., O], [..., H, A], [...] -> [..., H, A]"""
+        signal, spread, *_ = self.schedule[k, None, None].unbind(-1)
         # x = signal * action + spread * noise. Rescaled, it is the blend that the network knows.
         blend, t = x / (signal + spread), spread / (signal + spread)
-        clean = blend - t * network(obs, blend, t[..., 0, 0])  # the guess at the action
+        return blend - t * network(obs, blend, t[..., 0, 0])
+
+    def step_towards(self, clean: Tensor, x: Tensor, k: Tensor) -> Normal:
+        """Step k goes part of the way from x to the guess, and adds noise."""
+        *_, clean_share, x_share, std = self.schedule[k, None, None].unbind(-1)
         if not self.flow:
             clean = clean.clamp(-1, 1)
         # Without a floor the last steps would be all but certain, and would not explore.
         std = std.clamp(min=self.min_std)
-        mean = clean_share * clean + x_share * x  # part of the way from x to the guess
-        return Normal(mean, std, validate_args=False)
+        return Normal(clean_share * clean + x_share * x, std, validate_args=False)
+
+    def transition(self, network: nn.Module, obs: Tensor, x: Tensor, k: Tensor) -> Normal:
+        """Where denoising step k takes x."""
+        return self.step_towards(self.guess(network, obs, x, k), x, k)
 
     def denoise(self, obs: Tensor, greedy: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """The trained part of the chain, [N, J + 1, H, A], and its steps' means and deviations."""
@@ -221,7 +234,7 @@ class Agent(nn.Module):
 
 
 def ddpm_schedule(steps: int) -> Tensor:
-    """The cosine schedule: for each step, a row of the five numbers that `transition` names."""
+    """The cosine schedule: for each step, a row of the five numbers that `Agent` unpacks."""
     progress = torch.arange(steps + 1, dtype=torch.float64) / steps
     f = torch.cos((progress + 0.008) / 1.008 * math.pi / 2).square()
     beta = (1 - f[1:] / f[:-1]).clamp(max=0.999)
@@ -289,6 +302,11 @@ def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tenso
     return -torch.min(ratio * advantage, clipped * advantage).mean()
 
 
+def bound_loss(action: Tensor) -> Tensor:
+    """[..., A] -> [...]. Past a bound all actions do the same, so no reward pulls one back."""
+    return (action.abs() - 1).relu().square().sum(-1)
+
+
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
     error = (value - target).square()
     if clip is not None:
@@ -299,8 +317,9 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | N
 
 def dppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]:
     """The loss to minimise, and its ingredients for the logs. A sample is one denoising step."""
-    step = agent.transition(agent.actor, minibatch["obs"], minibatch["x"], minibatch["k"])
-    log_prob = step_log_prob(step, minibatch["next_x"], minibatch["executed"])
+    x, k, executed = minibatch["x"], minibatch["k"], minibatch["executed"]
+    clean = agent.guess(agent.actor, minibatch["obs"], x, k)  # [B, H, A]
+    log_prob = step_log_prob(agent.step_towards(clean, x, k), minibatch["next_x"], executed)
     log_ratio = log_prob - minibatch["old_log_prob"]  # [B]
     ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn every gradient into NaN
     value = agent.value(minibatch["obs"])  # [B]
@@ -309,6 +328,9 @@ def dppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch
     actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], clip)
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
     loss = actor_loss + args.value_coef * critic_loss
+    if args.bound_coef:
+        outside = bound_loss(clean)[..., : args.replan] * executed  # [B, R]
+        loss = loss + args.bound_coef * outside.sum(-1).mean()
     return loss, {
         "log_ratio": log_ratio,
         "clip": clip,
@@ -406,14 +428,21 @@ def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args
 
 
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    batch: Batch,
+    args: Args,
+    loss_fn: Callable,
+    make_batch: Callable[[], Batch] | None = None,
 ) -> dict[str, float]:
     parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
         ratio_error = dppo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
 
-    for _ in range(args.epochs):
+    for epoch in range(args.epochs):
+        if epoch > 0 and args.refresh_advantages and make_batch:
+            batch = make_batch() | {"old_value": batch["old_value"]}  # new advantages and targets
         record = []
         for minibatch in minibatches(batch, args.minibatch_size * batch["k"].shape[1]):
             optimizer.zero_grad()
@@ -452,6 +481,8 @@ def main(args: Args) -> None:
             evaluate(args, envs, agent)
             return
 
+        if args.bound_coef is None:
+            args.bound_coef = 0.03 if envs.action_map.bounded else 0.0
         load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
@@ -463,8 +494,9 @@ def main(args: Args) -> None:
                 lr = set_rates(optimizer, iteration, iterations, args)
                 steps = rollout(agent, envs, args, device)
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
-                batch = add_advantages(agent, steps, reward_normalizer(steps["reward"]), args)
-                scalars = update(agent, optimizer, batch, args, loss_fn)
+                reward = reward_normalizer(steps["reward"])
+                make_batch = partial(add_advantages, agent, steps, reward, args)
+                scalars = update(agent, optimizer, make_batch(), args, loss_fn, make_batch)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
                     agent.normalizer.update(steps["raw_obs"])

@@ -9,7 +9,7 @@ The equations: docs/fpo.md.
 
 Where we depart from the papers:
 - Advantages, time limits, normalisers, gradient clipping and the schedule are ppo_mujoco.py's.
-- Actions are clipped to their bounds instead of squashed by tanh.
+- Actions are clipped instead of squashed by tanh, and a small loss holds them within bounds.
 - The actor starts as the flow of a Gaussian, not at zero velocity.
 - Noise draws come in opposite pairs.
 - The networks are small and the flow takes few steps, to suit a CPU.
@@ -24,6 +24,7 @@ O observation size, H steps in a chunk, R of them executed, A action size.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -59,7 +60,7 @@ class Args(ControlFlags):
 
     lr: Adjustable[Positive] = 1.5e-3
     """Adam's learning rate for the actor."""
-    critic_lr: Adjustable[Positive] = 2e-3
+    critic_lr: Adjustable[Positive] = 3e-3
     """The same for the critic."""
     anneal_lr: bool = True
     """Lower both rates in a straight line to zero."""
@@ -67,6 +68,8 @@ class Args(ControlFlags):
     """Discount per decision."""
     gae_lambda: Fraction = 0.93
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
+    refresh_advantages: bool = True
+    """Estimate the advantages again before each epoch, with what the critic has learned."""
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
     clip: Positive = 0.1
@@ -75,6 +78,8 @@ class Args(ControlFlags):
     """How far a value may move from its old estimate and still be rewarded."""
     value_coef: Weight = 0.5
     """Weight of the value loss."""
+    bound_coef: Weight | None = None
+    """Weight of the bound loss. Default: 0.03, or 0 unless every action has both bounds."""
     max_grad_norm: Positive = 0.5
     """Longer gradients are scaled down to this length."""
     target_kl: Positive | None = None
@@ -210,18 +215,30 @@ def gae(
     return advantage
 
 
-def flow_loss(actor: nn.Module, batch: Batch, weighting: str) -> Tensor:
-    """The flow-matching loss of each action under each of its noise draws, [..., M]."""
+def velocity_error(actor: nn.Module, batch: Batch) -> Tensor:
+    """The actor's error for each action under each of its noise draws, [..., M, H, A]."""
     action, noise = batch["action"].unsqueeze(-3), batch["noise"]  # [..., 1 or M, H, A]
     obs = batch["obs"].unsqueeze(-2).expand(*batch["time"].shape, -1)  # [..., M, O]
     t = batch["time"][..., None, None]
     # On the straight line from the action to the noise, the velocity is their difference.
-    error = actor(obs, t * noise + (1 - t) * action, batch["time"]) - (noise - action)
-    if weighting == "noise":  # the noise that a velocity v implies is x + (1 - t) v
-        error = (1 - t) * error
-    # Steps that were never executed earned nothing, so they get no gradient.
+    return actor(obs, t * noise + (1 - t) * action, batch["time"]) - (noise - action)
+
+
+def sum_executed(x: Tensor, batch: Batch) -> Tensor:
+    """[..., M, H] -> [..., M]. Steps that were not executed earned nothing, and get no gradient."""
     executed = batch["executed"].unsqueeze(-2)  # [..., 1, R]
-    return (error.square().mean(-1)[..., : executed.shape[-1]] * executed).sum(-1)
+    return (x[..., : executed.shape[-1]] * executed).sum(-1)
+
+
+def squared_error(error: Tensor, batch: Batch, weighting: str) -> Tensor:
+    if weighting == "noise":  # the noise that a velocity v implies is x + (1 - t) v
+        error = (1 - batch["time"][..., None, None]) * error
+    return sum_executed(error.square().mean(-1), batch)
+
+
+def flow_loss(actor: nn.Module, batch: Batch, weighting: str) -> Tensor:
+    """The flow-matching loss of each action under each of its noise draws, [..., M]."""
+    return squared_error(velocity_error(actor, batch), batch, weighting)
 
 
 def flow_log_ratio(loss: Tensor, old_loss: Tensor, per_sample: bool) -> Tensor:
@@ -241,6 +258,11 @@ def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float, asymmetri
     return -objective.mean()
 
 
+def bound_loss(action: Tensor) -> Tensor:
+    """[..., A] -> [...]. Past a bound all actions do the same, so no reward pulls one back."""
+    return (action.abs() - 1).relu().square().sum(-1)
+
+
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
     error = (value - target).square()
     if clip is not None:
@@ -251,7 +273,8 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | N
 
 def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]:
     """The loss to minimise, and its ingredients for the logs."""
-    new_loss = flow_loss(agent.actor, minibatch, args.loss_weighting)  # [B, M]
+    error = velocity_error(agent.actor, minibatch)  # [B, M, H, A]
+    new_loss = squared_error(error, minibatch, args.loss_weighting)  # flow_loss, [B, M]
     log_ratio = flow_log_ratio(new_loss, minibatch["old_loss"], args.per_sample_ratio)
     # One stray draw must not outweigh the minibatch. The value is capped but not the gradient,
     # so a ratio that has strayed is still pulled back.
@@ -262,6 +285,9 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     actor_loss = clipped_policy_loss(ratio, advantage, args.clip, args.asymmetric_clip)
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
     loss = actor_loss + args.value_coef * critic_loss
+    if args.bound_coef:  # on the action that the predicted velocity points to
+        guess = minibatch["action"].unsqueeze(-3) - minibatch["time"][..., None, None] * error
+        loss = loss + args.bound_coef * sum_executed(bound_loss(guess), minibatch).mean()
     return loss, {"log_ratio": log_ratio, "policy_loss": actor_loss, "value_loss": critic_loss}
 
 
@@ -346,14 +372,21 @@ def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args
 
 
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    batch: Batch,
+    args: Args,
+    loss_fn: Callable,
+    make_batch: Callable[[], Batch] | None = None,
 ) -> dict[str, float]:
     parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
         ratio_error = fpo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
 
-    for _ in range(args.epochs):
+    for epoch in range(args.epochs):
+        if epoch > 0 and args.refresh_advantages and make_batch:
+            batch = make_batch() | {"old_value": batch["old_value"]}  # new advantages and targets
         record = []
         for minibatch in minibatches(batch, args.minibatch_size):
             optimizer.zero_grad()
@@ -387,6 +420,8 @@ def main(args: Args) -> None:
             evaluate(args, envs, agent)
             return
 
+        if args.bound_coef is None:
+            args.bound_coef = 0.03 if envs.action_map.bounded else 0.0
         load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
@@ -398,8 +433,9 @@ def main(args: Args) -> None:
                 lr = set_rates(optimizer, iteration, iterations, args)
                 steps = rollout(agent, envs, args, device)
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
-                batch = add_advantages(agent, steps, reward_normalizer(steps["reward"]), args)
-                scalars = update(agent, optimizer, batch, args, loss_fn)
+                reward = reward_normalizer(steps["reward"])
+                make_batch = partial(add_advantages, agent, steps, reward, args)
+                scalars = update(agent, optimizer, make_batch(), args, loss_fn, make_batch)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
                     agent.normalizer.update(steps["raw_obs"])

@@ -9,6 +9,7 @@ Paper: Schulman et al. 2017, arxiv.org/abs/1707.06347. The equations: docs/ppo.m
 Where we depart from the paper:
 - A time limit is bootstrapped from the final observation instead of counting as a failure.
 - Observations, rewards and advantages are normalised, and gradients are clipped.
+- Advantages are estimated again before each epoch.
 - Many short rollouts and a few large minibatches replace one long rollout and many small ones.
 - The networks use SiLU instead of tanh, and the policy starts with less noise.
 - The critic has its own learning rate, gamma is higher and lambda is lower.
@@ -21,6 +22,7 @@ Shapes: T steps, N environments, B samples in a minibatch, O observation size, A
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -67,6 +69,8 @@ class Args(ControlFlags):
     """Discount per step."""
     gae_lambda: Fraction = 0.88
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
+    refresh_advantages: bool = True
+    """Estimate the advantages again before each epoch, with what the critic has learned."""
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
     clip: Positive = 0.2
@@ -308,14 +312,21 @@ def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args
 
 
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    batch: Batch,
+    args: Args,
+    loss_fn: Callable,
+    make_batch: Callable[[], Batch] | None = None,
 ) -> dict[str, float]:
     parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
         ratio_error = ppo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
 
-    for _ in range(args.epochs):
+    for epoch in range(args.epochs):
+        if epoch > 0 and args.refresh_advantages and make_batch:
+            batch = make_batch() | {"old_value": batch["old_value"]}  # new advantages and targets
         record = []
         for minibatch in minibatches(batch, args.minibatch_size):
             optimizer.zero_grad()
@@ -358,8 +369,9 @@ def main(args: Args) -> None:
                 lr = set_rates(optimizer, iteration, iterations, args)
                 steps = rollout(agent, envs, args, device)
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
-                batch = add_advantages(agent, steps, reward_normalizer(steps["reward"]), args)
-                scalars = update(agent, optimizer, batch, args, loss_fn)
+                reward = reward_normalizer(steps["reward"])
+                make_batch = partial(add_advantages, agent, steps, reward, args)
+                scalars = update(agent, optimizer, make_batch(), args, loss_fn, make_batch)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
                     agent.normalizer.update(steps["raw_obs"])

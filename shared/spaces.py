@@ -91,12 +91,15 @@ class ActionMap:
         self.discrete, self.size, self.start = low is None, int(np.sum(choices)), start
         self.choices: list[int] = np.ravel(choices).tolist() if np.ndim(choices) else []
         self.shape, self.dtype = np.shape(start), np.asarray(start).dtype
+        self.bounded = False
         if not self.discrete:
             self.size, self.shape, self.dtype = low.size, low.shape, low.dtype
             self.low, self.high = low.ravel(), high.ravel()
             # Some environments write "no bound" as the largest float32.
             bounds = np.array([self.low, self.high], np.float64)
-            low, high = np.where((np.abs(bounds) < 1e30).all(axis=0), bounds, [[-1.0], [1.0]])
+            has_both = (np.abs(bounds) < 1e30).all(axis=0)
+            self.bounded = bool(has_both.all())
+            low, high = np.where(has_both, bounds, [[-1.0], [1.0]])
             self.centre, self.radius = (high + low) / 2, (high - low) / 2
 
     @classmethod

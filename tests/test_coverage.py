@@ -44,10 +44,9 @@ def test_every_cell_is_listed():
     from envs import LANGUAGE_TASKS
 
     pairings = ("ppo", "fpo", "dppo-flow", "dppo-diffusion")
-    tasks = ("hopper", "halfcheetah", "walker2d", "lift", "square")
+    tasks = ("hopper", "halfcheetah", "walker2d", "pusht")
     wanted = {f"{pairing}-{task}" for pairing in pairings for task in tasks}
-    tasks = LANGUAGE_TASKS.keys() - {"reasoning_gym", "openenv"}
-    wanted |= {f"{script}-{task}" for script in ("grpo", "reinforce") for task in tasks}
+    assert {cell["task"] for cell in CELLS.values()} >= LANGUAGE_TASKS.keys() - {"openenv"}
     wanted |= {f"{script}-{task}" for script in ("fpo", "dppo") for task in ("dots", "libero")}
     others = ("ant", "humanoid", "compare", "pick_tool", "furuta", "pixels-doorkey")
     assert CELLS.keys() >= wanted | {f"ppo-{task}" for task in others}
@@ -78,6 +77,24 @@ def test_figures_and_verdicts():
     cell = {"runs": [{"before": 0.5, "final": 0.55}]}
     assert (cells.figure(cell), cells.verdict(cell)) == ("0.50 → 0.55", "did not learn")
     assert (cells.figure({"runs": []}), cells.verdict({"runs": []})) == ("not run", "")
+
+
+def test_a_gain_counts_only_beyond_two_of_its_standard_errors():
+    def row(problem, step, reward, split="validation"):
+        turns = [{"span": [1, 2]}]
+        about = {"text": f"{problem}{reward}", "turns": turns, "source": None}
+        return json.dumps({"split": split, "step": step, "reward": reward, **about})
+
+    # a gains 1, and is asked twice. b gains 0, by its last score. Training episodes do not count.
+    scores = [("a", 0, 0), ("a", 0, 0), ("a", 9, 1), ("a", 9, 1), ("b", 0, 1), ("b", 5, 0)]
+    scores += [("b", 9, 1), ("c", 0, 0, "train"), ("c", 9, 7, "train")]
+    Path("episodes.jsonl").write_text("\n".join(row(*score) for score in scores))
+    assert run_cells.error_of_gain(Path()) == pytest.approx(0.5)
+    for error, verdict in ((0.14, ""), (0.16, "did not learn")):
+        cell = {"runs": [{"before": 0.2, "final": 0.5, "error": error, "baseline": 0.25}]}
+        assert cells.verdict(cell) == verdict
+    shown = cells.further_figures(cell, {"baseline": "Random"})
+    assert shown == {"Standard error of the gain": "0.16", "Random": "0.25"}
 
 
 def test_a_cell_is_run_once_and_its_results_come_from_its_folder(monkeypatch):
@@ -160,11 +177,11 @@ def test_clicks_show_a_cells_commands_and_mark_what_differs(browser):
 
 
 def test_a_link_opens_its_cell_and_a_phone_needs_no_sideways_scrolling(browser):
-    visit(browser, "#cov-reinforce-gui", width=360)
-    assert open_cells(browser)[-1] == "reinforce-gui"
+    visit(browser, "#cov-fpo-libero", width=360)
+    assert "fpo-libero" in open_cells(browser)
     in_view = "e.getBoundingClientRect().top < innerHeight && e.getBoundingClientRect().bottom > 0"
-    until(lambda: found(browser, "#panel-reinforce-gui", in_view) == [True], 10)
-    assert found(browser, "#cov-reinforce-gui b") == ["not run"]
+    until(lambda: found(browser, "#panel-fpo-libero", in_view) == [True], 10)
+    assert found(browser, "#cov-fpo-libero b") == ["not run"]
     for name in CELLS:
         browser.execute_script("document.getElementById(arguments[0]).click()", f"cov-{name}")
         assert found(browser, "html", "e.scrollWidth <= e.clientWidth") == [True], name

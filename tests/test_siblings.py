@@ -1,9 +1,12 @@
 """What FPO and DPPO must do as PPO does, and the action chunks that they have in common."""
 
 import inspect
-from dataclasses import fields
+import json
+from dataclasses import fields, replace
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from helpers import last_json, rows, run_main, same_weights, untimed
@@ -39,7 +42,8 @@ def collect(script, *flags):
 def test_what_is_repeated_is_what_test_ppo_checks(script):
     for name in ("gae", "value_loss", "mlp", "linear", "set_rates"):
         assert inspect.getsource(getattr(script, name)) == inspect.getsource(getattr(ppo, name))
-    assert inspect.getsource(fpo.Actor) == inspect.getsource(dppo.Actor)
+    for name in ("Actor", "bound_loss"):
+        assert inspect.getsource(getattr(fpo, name)) == inspect.getsource(getattr(dppo, name))
     ours, theirs = ([field.name for field in fields(s.Args)] for s in (script, ppo))
     assert set(theirs) - set(ours) == {"entropy_coef"}
     assert [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
@@ -54,6 +58,69 @@ def test_a_chunk_is_one_transition_with_one_discount(script, flags, ending, last
     agent.critic = torch.nn.Identity()  # V(s) = s
     target = script.add_advantages(agent, batch, batch["reward"], args)["target"]
     assert_close(target.reshape(8, -1)[:4, 0], torch.tensor([2 + 0.9 * 2, last] * 2))
+
+
+@pytest.mark.parametrize("script", [ppo, fpo, dppo])
+@pytest.mark.parametrize("refresh", [True, False])
+def test_each_epoch_takes_its_targets_from_the_critic_as_it_then_is(script, refresh, monkeypatch):
+    """With a reward of 1, no ending and lambda 0, a target is 1 + gamma V(s')."""
+    seen, minibatches, update = [], script.minibatches, script.update
+
+    def constant_critic(agent, optimizer, *rest):
+        def before_an_epoch(batch, size):
+            seen.append([batch[x].unique().item() for x in ("target", "old_value")])
+            yield from minibatches(batch, size)
+            monkeypatch.setattr(script.Agent, "value", value_of(10.0 * len(seen)))
+
+        monkeypatch.setattr(script, "minibatches", before_an_epoch)
+        return update(agent, optimizer, *rest)
+
+    def value_of(number):
+        return lambda _, obs: torch.full(obs.shape[:-1], number)
+
+    monkeypatch.setattr(script.Agent, "value", value_of(0.0))
+    monkeypatch.setattr(script.RewardNormalizer, "forward", lambda _, x: torch.ones_like(x))
+    monkeypatch.setattr(script, "update", constant_critic)
+    flags = [
+        "--env",
+        "Pendulum",
+        "--total-steps",
+        "32",
+        "--epochs",
+        "3",
+        "--gamma",
+        "0.5",
+        "--gae-lambda",
+        "0",
+    ]
+    run_main(script, *SIZES, *flags, *["--no-refresh-advantages"] * (not refresh))
+    assert seen == ([[1, 0], [6, 0], [11, 0]] if refresh else [[1, 0]] * 3)
+
+
+@PAIRINGS
+@pytest.mark.parametrize(("guess", "cost"), [(0.9, 0), (3.0, 4), (-1.5, 0.25)])
+def test_the_bound_loss_is_the_squared_excess_of_each_executed_guess(script, flags, guess, cost):
+    chunks = ["--env", "toy_envs:Counter", "--horizon", 3, "--replan", 2]
+    args, agent, steps = collect(script, *flags, *chunks)
+    batch = script.add_advantages(agent, steps, steps["reward"], args)
+    agent.actor.forward = lambda obs, x, t: (x - guess) / t[..., None, None]
+    batch["advantage"].zero_()
+    loss = [loss_of(script)(agent, batch, replace(args, bound_coef=x))[0] for x in (0.0, 0.1)]
+    executed = 1.5 * 2  # an episode has three steps in two decisions, and an action two numbers
+    assert (loss[1] - loss[0]).item() == pytest.approx(0.1 * cost * executed, abs=1e-4)
+
+
+@pytest.mark.parametrize("script", [fpo, dppo])
+@pytest.mark.parametrize(("high", "weight"), [(2.0, 0.03), (np.inf, 0.0)])
+def test_only_bounded_actions_get_a_bound_loss_by_default(script, high, weight, monkeypatch):
+    def with_that_bound(name, **_):
+        env = gym.envs.classic_control.PendulumEnv()
+        env.action_space = gym.spaces.Box(-2.0, high, (1,))
+        return env
+
+    monkeypatch.setattr(gym, "make", with_that_bound)
+    run_main(script, *SIZES, "--env", "Pendulum", "--total-steps", 32, "--run-dir", "run")
+    assert json.loads(Path("run/config.json").read_text())["bound_coef"] == weight
 
 
 @PAIRINGS
