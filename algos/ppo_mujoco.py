@@ -59,15 +59,15 @@ class Args(ControlFlags):
     epochs: Count = 4
     """Passes over each rollout."""
 
-    lr: Adjustable[Positive] = 1e-3
+    lr: Adjustable[Positive] = 1.2e-3
     """Adam's learning rate for the actor."""
-    critic_lr: Adjustable[Positive] = 2e-3
+    critic_lr: Adjustable[Positive] = 3e-3
     """The same for the critic."""
     anneal_lr: bool = True
     """Lower both rates in a straight line to zero."""
     gamma: Fraction = 0.995
     """Discount per step."""
-    gae_lambda: Fraction = 0.88
+    gae_lambda: Fraction = 0.92
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
     refresh_advantages: bool = True
     """Estimate the advantages again before each epoch, with what the critic has learned."""
@@ -89,7 +89,7 @@ class Args(ControlFlags):
     """Width of the hidden layers, in the actor and in the critic."""
     depth: Count = 2
     """The actor's hidden layers. The critic has two."""
-    init_std: Positive = 0.37
+    init_std: Positive = 0.5
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
 
     init_from: str | None = None

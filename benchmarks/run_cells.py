@@ -141,7 +141,7 @@ def main(
             print(f"{cell['id']}: {cells.figure(cell)}", flush=True)
             with FileLock("runs/cells/.lock"):  # another runner may be at work on other cells
                 latest = cells.read(source)
-                cells.all_cells(latest)[ids.index(cell["id"])]["runs"] = cell["runs"]
+                {x["id"]: x for x in cells.all_cells(latest)}[cell["id"]]["runs"] = cell["runs"]
                 cells.write(latest, source)
                 if source == cells.SOURCE:
                     build_docs.main()
