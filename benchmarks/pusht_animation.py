@@ -1,6 +1,8 @@
 """The README's animation: a Push-T clone above, and its fine-tuned policy below, from equal starts.
 
-python benchmarks/pusht_animation.py --clone runs/clone --tuned runs/pusht --out docs/pusht.gif
+    python benchmarks/pusht_animation.py --clone runs/clone --tuned runs/pusht --out docs/pusht.gif
+
+It needs the `pusht` extra.
 """
 
 import tempfile
