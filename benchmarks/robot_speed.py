@@ -2,9 +2,11 @@
 
     python benchmarks/robot_speed.py
 
-Each figure times the whole training loop in a fresh process, without imports and set-up.
+It times the whole training loop, then the environments alone. Each figure comes from a fresh
+process, and leaves out imports and set-up.
 """
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from gymnasium.envs.mujoco import MujocoEnv
 from gymnasium.spaces import Box
 
 from algos import ppo_mujoco as ppo
+from shared.make_envs import make_envs
 
 
 class GymnasiumFuruta(MujocoEnv):
@@ -42,8 +45,18 @@ class GymnasiumFuruta(MujocoEnv):
         return self.observe(), reward, abs(arm) > 2.5, False, {"success": height > 0.99}
 
 
-def speed(env: str, steps: int, settings: dict[str, Any]) -> dict[str, float]:
+def training(env: str, steps: int, settings: dict[str, Any]) -> dict[str, float]:
     return loop_speed(ppo, ppo.Args(env, total_steps=steps, **settings))
+
+
+def stepping(env: str, steps: int, settings: dict[str, Any]) -> dict[str, float]:
+    args = ppo.Args(env, **settings)
+    actions = np.random.default_rng(0).uniform(-1, 1, (steps // args.num_envs, args.num_envs, 1))
+    with make_envs(args) as envs:
+        start = time.perf_counter()
+        for action in actions:
+            envs.step(action)
+        return {"sps": envs.steps / (time.perf_counter() - start)}
 
 
 def main(steps: int = 204_800, repeats: int = 3, save: Path | None = None) -> None:
@@ -52,11 +65,12 @@ def main(steps: int = 204_800, repeats: int = 3, save: Path | None = None) -> No
     for sizes in ({}, {"num_envs": 256, "num_steps": 32, "minibatch_size": 2048}):
         limited = sizes | {"env_kwargs": {"max_episode_steps": 250}}
         worlds = sizes.get("num_envs", ppo.Args.num_envs)
-        jobs: dict[str, tuple] = {
-            "Robot": (speed, "envs.furuta:Furuta", steps, sizes),
-            "MujocoEnv": (speed, "robot_speed:GymnasiumFuruta", steps, limited),
-        }
-        results += compare_speeds(f"{worlds} worlds", jobs, repeats)
+        for work in (training, stepping):
+            jobs: dict[str, tuple] = {
+                "Robot": (work, "envs.furuta:Furuta", steps, sizes),
+                "MujocoEnv": (work, "robot_speed:GymnasiumFuruta", steps, limited),
+            }
+            results += compare_speeds(f"{work.__name__}, {worlds} worlds", jobs, repeats)
     save_results(save, results)
 
 
