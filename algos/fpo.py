@@ -109,10 +109,9 @@ class Args(ControlFlags):
     """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
-    # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
-    # so advantages lean on the observed rewards instead.
-    # The usual clip would let a cloned gait drift apart.
-    finetune_defaults: ClassVar[dict] = {"lr": 1.5e-4, "gae_lambda": 0.97, "clip": 0.02}
+    # With --init-from, these replace the defaults above. The usual clip lets a skill drift apart.
+    finetune_defaults: ClassVar[dict] = {"lr": 1.5e-4, "clip": 0.02}
+    finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}  # for each step
 
     compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""
