@@ -10,6 +10,7 @@ Where we depart from the paper:
 - A time limit is bootstrapped from the final observation instead of counting as a failure.
 - Observations, rewards and advantages are normalised, and gradients are clipped.
 - Advantages are estimated again before each epoch.
+- An entropy bonus that fades over the run keeps the policy from settling on its first gait.
 - Many short rollouts and a few large minibatches replace one long rollout and many small ones.
 - The networks use SiLU instead of tanh, and the policy starts with less noise.
 - The critic has its own learning rate, gamma is higher and lambda is lower.
@@ -67,7 +68,7 @@ class Args(ControlFlags):
     """Lower both rates in a straight line to zero."""
     gamma: Fraction = 0.995
     """Discount per step."""
-    gae_lambda: Fraction = 0.92
+    gae_lambda: Fraction = 0.9
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
     refresh_advantages: bool = True
     """Estimate the advantages again before each epoch, with what the critic has learned."""
@@ -81,6 +82,8 @@ class Args(ControlFlags):
     """Weight of the value loss."""
     entropy_coef: Weight = 0.0
     """Weight of the entropy bonus."""
+    exploration: Weight = 0.1
+    """More weight for that bonus, divided by the action size and lowered to zero over the run."""
     max_grad_norm: Positive = 0.5
     """Longer gradients are scaled down to this length."""
     target_kl: Positive | None = None
@@ -89,7 +92,7 @@ class Args(ControlFlags):
     """Width of the hidden layers, in the actor and in the critic."""
     depth: Count = 2
     """The actor's hidden layers. The critic has two."""
-    init_std: Positive = 0.5
+    init_std: Positive = 0.4
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
 
     init_from: str | None = None
@@ -98,7 +101,7 @@ class Args(ControlFlags):
     """With --init-from, the first iterations, in which only the critic learns."""
     # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
     # so advantages lean on the observed rewards instead.
-    finetune_defaults: ClassVar[dict] = {"lr": 1e-4, "gae_lambda": 0.97}
+    finetune_defaults: ClassVar[dict] = {"lr": 1e-4, "gae_lambda": 0.97, "exploration": 0.0}
 
     compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""
@@ -212,7 +215,9 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | N
     return 0.5 * error.mean()
 
 
-def ppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]:
+def ppo_loss(
+    agent: Agent, minibatch: Batch, args: Args, exploration: Tensor | float = 0.0
+) -> tuple[Tensor, Batch]:
     """The loss to minimise, and its ingredients for the logs."""
     policy = agent.policy(agent.actor(minibatch["obs"]), minibatch.get("mask"))
     log_ratio = policy.log_prob(minibatch["action"]) - minibatch["old_log_prob"]  # [B]
@@ -222,7 +227,7 @@ def ppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], args.clip)
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
     entropy = policy.entropy().mean()
-    loss = actor_loss + args.value_coef * critic_loss - args.entropy_coef * entropy
+    loss = actor_loss + args.value_coef * critic_loss - (args.entropy_coef + exploration) * entropy
     return loss, {
         "log_ratio": log_ratio,
         "policy_loss": actor_loss,
@@ -371,7 +376,9 @@ def main(args: Args) -> None:
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
                 reward = reward_normalizer(steps["reward"])
                 make_batch = partial(add_advantages, agent, steps, reward, args)
-                scalars = update(agent, optimizer, make_batch(), args, loss_fn, make_batch)
+                exploration = args.exploration / envs.action_size * (1 - iteration / iterations)
+                loss = partial(loss_fn, exploration=torch.tensor(exploration, device=device))
+                scalars = update(agent, optimizer, make_batch(), args, loss, make_batch)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
                     agent.normalizer.update(steps["raw_obs"])

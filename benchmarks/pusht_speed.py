@@ -1,6 +1,6 @@
 """Push-T's batched version against gym-pusht, on random actions and one core.
 
-    python benchmarks/pusht_speed.py
+python benchmarks/pusht_speed.py
 """
 
 import time

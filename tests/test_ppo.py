@@ -89,6 +89,20 @@ def test_value_loss_with_and_without_clipping():
     assert ppo.value_loss(value, old, target, 0.5).item() == pytest.approx((6.25 + 9) / 4)
 
 
+def test_exploration_is_shared_among_the_actions_and_fades(monkeypatch):
+    weights, ppo_loss = [], ppo.ppo_loss
+
+    def watched(agent, minibatch, args, exploration=None):
+        if exploration is not None:
+            weights.append(exploration.item())
+        return ppo_loss(agent, minibatch, args)
+
+    monkeypatch.setattr(ppo, "ppo_loss", watched)
+    sizes = "--num-envs 2 --num-steps 4 --minibatch-size 8 --epochs 1 --total-steps 32"
+    run_main(ppo, "--env", "Hopper", "--exploration", 1.2, *sizes.split())
+    assert weights == pytest.approx([0.4, 0.3, 0.2, 0.1])
+
+
 def test_whole_loss_and_diagnostics_by_hand():
     args = ppo.Args(init_std=2.0, entropy_coef=0.1, value_coef=0.25)
     agent = ppo.Agent(5, 3, False, args)  # at a zero observation, the mean and the value are 0
@@ -104,6 +118,8 @@ def test_whole_loss_and_diagnostics_by_hand():
     loss, parts = ppo.ppo_loss(agent, minibatch, args)
     entropy = 3 * (math.log(2) + math.log(2 * math.pi * math.e) / 2)
     assert loss.item() == pytest.approx(-(1.2 - 3) / 2 + 0.25 * 5 - 0.1 * entropy, abs=1e-5)
+    exploring = ppo.ppo_loss(agent, minibatch, args, exploration=0.2)[0]
+    assert (loss - exploring).item() == pytest.approx(0.2 * entropy, abs=1e-5)
     stats = {k: v.item() for k, v in ppo.diagnostics([parts], minibatch, args.clip).items()}
     assert stats["losses/approx_kl"] == pytest.approx((1 - math.log(2)) / 2, abs=1e-5)
     assert stats["losses/clipfrac"] == 0.5
