@@ -94,6 +94,8 @@ class Args(ControlFlags):
     """Actions that the policy predicts at once: a chunk."""
     replan: Count | None = None
     """Actions of a chunk that are executed before the next decision. Default: all."""
+    whole_chunk: bool = False
+    """Count the actions of a chunk that were not executed in its loss, too."""
     denoise_steps: Count = 4
     """Euler steps from noise to an action."""
     noise_draws: Count = 8
@@ -110,7 +112,7 @@ class Args(ControlFlags):
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
     # With --init-from, these replace the defaults above. The usual clip lets a skill drift apart.
-    finetune_defaults: ClassVar[dict] = {"lr": 1.5e-4, "clip": 0.02}
+    finetune_defaults: ClassVar[dict] = {"lr": 4e-5, "epochs": 2, "clip": 0.02, "whole_chunk": True}
     finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}  # for each step
 
     compile: Adjustable[bool] = False
@@ -224,7 +226,7 @@ def velocity_error(actor: nn.Module, batch: Batch) -> Tensor:
 
 
 def sum_executed(x: Tensor, batch: Batch) -> Tensor:
-    """[..., M, H] -> [..., M]. Steps that were not executed earned nothing, and get no gradient."""
+    """[..., M, H] -> [..., M]. Steps that do not count as executed get no gradient."""
     executed = batch["executed"].unsqueeze(-2)  # [..., 1, R]
     return (x[..., : executed.shape[-1]] * executed).sum(-1)
 
@@ -322,6 +324,8 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
         buffer.add(raw_obs=raw_obs, obs=obs, action=action, **outcome)
 
     batch = buffer.stack(device)  # [T, N, ...]
+    if args.whole_chunk:  # denoising reads the whole chunk, so its end shapes what is executed
+        batch["executed"] = batch["executed"][..., :1].expand(-1, -1, args.horizon)
     # Drawn once and kept: with fresh draws, the old and the new loss would differ by chance.
     draws = (args.num_steps, args.num_envs, math.ceil(args.noise_draws / 2))
     time = 1 - torch.randint(args.denoise_steps, draws, device=device) / args.denoise_steps

@@ -67,6 +67,15 @@ def test_flow_loss_is_a_mean_over_dimensions_and_a_sum_over_executed_steps(weigh
     assert loss.item() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("whole_chunk", "trained_steps"), [(False, 2), (True, 5)])
+def test_which_steps_of_a_chunk_get_a_gradient(whole_chunk, trained_steps):
+    args, agent, batch = collect(horizon=5, replan=2, whole_chunk=whole_chunk)
+    loss, parts = fpo.fpo_loss(agent, batch, args)
+    (gradient,) = torch.autograd.grad(loss, agent.actor.net[-1].bias)  # Pendulum: one for each step
+    assert (gradient != 0).tolist() == [step < trained_steps for step in range(5)]
+    assert parts["log_ratio"].abs().max() < 1e-5
+
+
 def test_one_ratio_or_one_for_each_draw():
     new, old = torch.tensor([[1.0, 2.0]]), torch.tensor([[2.0, 1.5]])
     assert fpo.flow_log_ratio(new, old, per_sample=True).tolist() == [[1, -0.5]]
