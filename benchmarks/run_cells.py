@@ -81,8 +81,10 @@ def error_of_gain(folder: Path) -> float:
     for row in map(json.loads, (folder / "episodes.jsonl").read_bytes().splitlines()):
         if row["split"] == "validation":
             prompt = row["text"][: row["turns"][0]["span"][0]]
-            rewards[repr((prompt, row["source"]))][row["step"]].append(row["reward"])
+            picture = row["problem"] if row.get("images") else None  # the text does not show it
+            rewards[repr((prompt, picture, row["source"]))][row["step"]].append(row["reward"])
     gains = [np.mean(x[max(x)]) - np.mean(x[0]) for x in rewards.values() if len(x) > 1]
+    require(len(gains) > 1, f"{folder} scored fewer than two problems both before and after.")
     return float(np.std(gains, ddof=1) / len(gains) ** 0.5)
 
 

@@ -90,6 +90,14 @@ def test_a_gain_counts_only_beyond_two_of_its_standard_errors():
     scores += [("b", 9, 1), ("c", 0, 0, "train"), ("c", 9, 7, "train")]
     Path("episodes.jsonl").write_text("\n".join(row(*score) for score in scores))
     assert run_cells.error_of_gain(Path()) == pytest.approx(0.5)
+    # One question about two pictures is two problems. Without the pictures it is too few.
+    asked = [json.loads(row("a", *score)) for score in ((0, 0), (0, 1), (9, 1), (9, 1))]
+    pictured = [x | {"images": 1, "problem": i % 2} for i, x in enumerate(asked)]
+    Path("episodes.jsonl").write_text("\n".join(map(json.dumps, pictured)))
+    assert run_cells.error_of_gain(Path()) == pytest.approx(0.5)
+    Path("episodes.jsonl").write_text("\n".join(map(json.dumps, asked)))
+    with pytest.raises(UserError, match="fewer than two problems"):
+        run_cells.error_of_gain(Path())
     for error, verdict in ((0.14, ""), (0.16, "did not learn")):
         cell = {"runs": [{"before": 0.2, "final": 0.5, "error": error, "baseline": 0.25}]}
         assert cells.verdict(cell) == verdict
