@@ -11,6 +11,7 @@ Where we depart from the paper:
 - Observations, rewards and advantages are normalised, and gradients are clipped.
 - Advantages are estimated again before each epoch.
 - An entropy bonus that fades over the run keeps the policy from settling on its first gait.
+- Weights decay where there are many observations, which a small rollout would overfit.
 - Many short rollouts and a few large minibatches replace one long rollout and many small ones.
 - The networks use SiLU instead of tanh, and the policy starts with less noise.
 - The critic has its own learning rate, gamma is higher and lambda is lower.
@@ -83,7 +84,9 @@ class Args(ControlFlags):
     entropy_coef: Weight = 0.0
     """Weight of the entropy bonus."""
     exploration: Weight = 0.1
-    """More weight for that bonus, divided by the action size and lowered to zero over the run."""
+    """More weight for that bonus: shared among the actions, and lowered to zero over the run."""
+    weight_decay: Weight | None = None
+    """Shrinks the layers' weights as in AdamW. None: 0.2 above 64 observations, and else 0."""
     max_grad_norm: Positive = 0.5
     """Longer gradients are scaled down to this length."""
     target_kl: Positive | None = None
@@ -101,7 +104,12 @@ class Args(ControlFlags):
     """With --init-from, the first iterations, in which only the critic learns."""
     # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
     # so advantages lean on the observed rewards instead.
-    finetune_defaults: ClassVar[dict] = {"lr": 1e-4, "gae_lambda": 0.97, "exploration": 0.0}
+    finetune_defaults: ClassVar[dict] = {
+        "lr": 1e-4,
+        "gae_lambda": 0.97,
+        "exploration": 0.0,
+        "weight_decay": 0.0,
+    }
 
     compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""
@@ -316,6 +324,22 @@ def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args
     return actor["lr"]
 
 
+def exploration_weight(action_size: int, progress: float, args: Args) -> float:
+    """Entropy is a sum over actions, and noise costs more the more joints must work together."""
+    return args.exploration / max(action_size, action_size**2 / 3) * (1 - progress)
+
+
+@torch.no_grad()
+def decay_weights(optimizer: torch.optim.Optimizer, obs_size: int, args: Args) -> None:
+    """Only the layers' matrices shrink. AdamW would also pull log_std to 0, and so add noise."""
+    usual = 0.2 if obs_size > 64 else 0.0
+    decay = usual if args.weight_decay is None else args.weight_decay
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if decay and weight.ndim == 2:
+                weight *= 1 - group["lr"] * decay
+
+
 def update(
     agent: Agent,
     optimizer: torch.optim.Optimizer,
@@ -339,6 +363,7 @@ def update(
             loss.backward()
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
+            decay_weights(optimizer, batch["obs"].shape[-1], args)
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
 
@@ -376,7 +401,7 @@ def main(args: Args) -> None:
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
                 reward = reward_normalizer(steps["reward"])
                 make_batch = partial(add_advantages, agent, steps, reward, args)
-                exploration = args.exploration / envs.action_size * (1 - iteration / iterations)
+                exploration = exploration_weight(envs.action_size, iteration / iterations, args)
                 loss = partial(loss_fn, exploration=torch.tensor(exploration, device=device))
                 scalars = update(agent, optimizer, make_batch(), args, loss, make_batch)
                 # Only now, so that the update saw observations exactly as the rollout did.

@@ -101,6 +101,31 @@ def test_exploration_is_shared_among_the_actions_and_fades(monkeypatch):
     sizes = "--num-envs 2 --num-steps 4 --minibatch-size 8 --epochs 1 --total-steps 32"
     run_main(ppo, "--env", "Hopper", "--exploration", 1.2, *sizes.split())
     assert weights == pytest.approx([0.4, 0.3, 0.2, 0.1])
+    shares = [ppo.exploration_weight(size, 0.5, ppo.Args(exploration=2.4)) for size in (1, 3, 6)]
+    assert shares == pytest.approx([1.2, 0.4, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("obs_size", "given", "decay"), [(64, None, 0), (65, None, 0.2), (3, 0.5, 0.5), (65, 0.0, 0)]
+)
+def test_each_step_decays_the_matrices_at_their_own_networks_rate(obs_size, given, decay):
+    def flat_loss(agent, minibatch, args):
+        loss, parts = ppo.ppo_loss(agent, minibatch, args)
+        return 0 * loss, parts
+
+    args = ppo.Args(weight_decay=given, lr=0.1, critic_lr=0.5, epochs=1, minibatch_size=2)
+    agent = ppo.Agent(obs_size, 1, False, args)
+    for weight in agent.parameters():
+        torch.nn.init.constant_(weight, 0.1)
+    optimizer = ppo.make_optimizer(agent)
+    ppo.set_rates(optimizer, 0, 1, args)
+    batch = {x: torch.zeros(4, 1) for x in ("old_log_prob", "old_value", "target", "advantage")}
+    batch |= {"obs": torch.zeros(4, 1, obs_size), "action": torch.zeros(4, 1, 1)}
+    ppo.update(agent, optimizer, batch, args, flat_loss)  # two steps
+    for name, weight in agent.named_parameters():
+        rate = 0.5 if name.startswith("critic") else 0.1
+        kept = (1 - rate * decay) ** 2 if name.endswith("weight") else 1
+        assert weight.unique().tolist() == pytest.approx([0.1 * kept]), name
 
 
 def test_whole_loss_and_diagnostics_by_hand():

@@ -45,7 +45,7 @@ def test_what_is_repeated_is_what_test_ppo_checks(script):
     for name in ("Actor", "bound_loss"):
         assert inspect.getsource(getattr(fpo, name)) == inspect.getsource(getattr(dppo, name))
     ours, theirs = ([field.name for field in fields(s.Args)] for s in (script, ppo))
-    assert set(theirs) - set(ours) == {"entropy_coef", "exploration"}
+    assert set(theirs) - set(ours) == {"entropy_coef", "exploration", "weight_decay"}
     assert [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
 
 

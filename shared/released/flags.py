@@ -1,7 +1,7 @@
 """Flags, as they stand for a script or a run folder of version 1."""
 
 # What such a run did where its config.json has no such flag.
-IMPLIED = {"depth": 2, "ema_decay": 0.0, "holdout": 0.0, "whole_chunk": False}
+IMPLIED = {"depth": 2, "ema_decay": 0.0, "holdout": 0.0, "whole_chunk": False, "weight_decay": 0.0}
 IMPLIED |= {"refresh_advantages": False, "bound_coef": 0.0, "exploration": 0.0}
 
 # What a flag's declaration now says. Such a script declares none of it.
