@@ -409,6 +409,20 @@ def test_alfworld():
     assert not {(x, goal) for x, _, goal in train} & {(x, goal) for x, _, goal in held}
 
 
+def test_alfworld_without_doors_is_won_in_four_turns():
+    need("alfworld")
+    with closing(alfworld.AlfWorld(doors=False)) as env:
+        for seed in range(8):
+            env.reset(seed=seed)
+            thing, source, goal = (f"{name} 1" for name in alfworld.pick(env.games, seed))
+            for command in (f"go to {source}", f"take {thing} from {source}", f"go to {goal}"):
+                env.act(command)
+            env.act(f"move {thing} to {goal}")
+            assert env.state["won"]
+    with pytest.raises(UserError, match="cannot go with data"):
+        alfworld.AlfWorld("games", doors=False)
+
+
 def test_alfworld_reads_a_folder_of_games():
     need("alfworld")
     for name, thing in [("train/a", "Mug"), ("train/b", "Pen"), ("valid_unseen/c", "Vase")]:

@@ -61,11 +61,13 @@ def read_game(path: Path) -> dict[str, Any]:
 
 
 @once
-def load(data: str | None, split: str, holdout: float) -> list[Any]:
+def load(data: str | None, split: str, holdout: float, doors: bool = True) -> list[Any]:
     """ALFWorld's own `valid_unseen` is held out. Training takes `train`, or else the rest."""
     if not data:
-        rooms = [(x, *pair) for x in THINGS for pair in itertools.permutations(PLACES, 2)]
+        places = PLACES if doors else PLACES[:-2]
+        rooms = [(x, *pair) for x in THINGS for pair in itertools.permutations(places, 2)]
         return take_split(rooms, lambda room: room[0] + room[2], split, holdout)
+    require(doors, "doors=false is for the generated rooms, so it cannot go with data.")
     games = [Path(data)] if Path(data).is_file() else sorted(Path(data).rglob("*.tw-pddl"))
     train, unseen = (
         [game for game in games if name in game.relative_to(data).parts]
@@ -94,8 +96,9 @@ class AlfWorld:
         split: str = "train",
         holdout: float = 0.1,
         native: bool = False,
+        doors: bool = True,
     ) -> None:
-        self.games = load(data, split, holdout)
+        self.games = load(data, split, holdout, doors)
         named = import_extra("alfworld.agents.environment.alfred_tw_env", "alfworld")
         engine = import_extra("textworld.envs.pddl", "alfworld")
         self.game = named.AlfredDemangler(engine.PddlEnv())  # "mug 1", not its coordinates
