@@ -88,9 +88,10 @@ def verdict(cell: Cell) -> str:
         for run in runs
     ]
     failed = sum(run["final"] < bar - 1e-9 for run, bar in zip(runs, bars, strict=True))
-    if failed == len(runs):
-        return "did not learn" if runs else ""
-    return f"{failed} of {len(runs)} did not learn" if failed else ""
+    if not failed:
+        return ""
+    fault = "did not learn" if "before" in runs[0] else f"under {cell['floor']:,}"
+    return fault if failed == len(runs) else f"{failed} of {len(runs)} {fault}"
 
 
 def duration(seconds: float | None) -> str:

@@ -73,7 +73,7 @@ def test_every_listed_command_parses(name):
 
 def test_figures_and_verdicts():
     cell = {"floor": 1100, "runs": [{"final": x} for x in (1000, 2000, 3000)]}
-    assert (cells.figure(cell), cells.verdict(cell)) == ("2,000 ± 1,000", "1 of 3 did not learn")
+    assert (cells.figure(cell), cells.verdict(cell)) == ("2,000 ± 1,000", "1 of 3 under 1,100")
     cell = {"runs": [{"before": 0.5, "final": 0.55}]}
     assert (cells.figure(cell), cells.verdict(cell)) == ("0.50 → 0.55", "did not learn")
     assert (cells.figure({"runs": []}), cells.verdict({"runs": []})) == ("not run", "")
