@@ -8,6 +8,7 @@ released sampler is commit 0f7fe72's, from the git history. Each figure has a fr
 
 import importlib
 import json
+import math
 import os
 import random
 import subprocess
@@ -17,6 +18,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import psutil
@@ -91,7 +93,7 @@ def plainrl(episodes: int) -> dict[str, float]:
     start = time.perf_counter()
     busy = sample(args, policy, [*map(episode_of, prompts)], list(lengths))
     speed = sum(lengths) / (time.perf_counter() - start)
-    return {"tokens_per_s": speed, "busy": sum(busy) / len(busy) / ROWS}
+    return {"tokens_per_s": speed, "busy": mean(busy or [math.nan]) / ROWS}
 
 
 def generate(episodes: int) -> dict[str, float]:
@@ -108,7 +110,7 @@ def continuous_batching(episodes: int) -> dict[str, float]:
     model: Any = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     settings = hf.GenerationConfig(do_sample=True, top_k=0, eos_token_id=-1)
     sizes = hf.ContinuousBatchingConfig(
-        block_size=32,
+        page_size=32,
         num_blocks=ROWS * 20,
         max_batch_tokens=1024,
         max_requests_per_batch=ROWS,
