@@ -1,10 +1,12 @@
 """The PPOs that ours is timed against: Stable-Baselines3, and SBX (its JAX twin) fed by envpool."""
 
 import math
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
@@ -49,12 +51,10 @@ def make_peer(library: str, env: str, seed: int, tuned: bool = False) -> Any:
     """`library` is SB3 or SBX. It gets our settings, or if `tuned` the Zoo's."""
     args, is_sbx = ppo.Args(), library == "SBX"
     if is_sbx:
-        from flax.linen import relu, silu
-        from sbx import PPO
+        linen = import_module("flax.linen")
+        trainer, relu, silu = import_module("sbx").PPO, linen.relu, linen.silu
     else:
-        from stable_baselines3 import PPO  # type: ignore[no-redef]
-
-        relu, silu = torch.nn.ReLU, torch.nn.SiLU  # type: ignore[misc, assignment]
+        trainer, relu, silu = PPO, torch.nn.ReLU, torch.nn.SiLU
         torch.set_num_threads(1)  # a second does not help it
 
     count = 1 if tuned else args.num_envs
@@ -74,4 +74,5 @@ def make_peer(library: str, env: str, seed: int, tuned: bool = False) -> Any:
         network = {"net_arch": [args.hidden_size] * 2, "activation_fn": silu}
         network["log_std_init"] = math.log(args.init_std)
     normalized = VecNormalize(envs, gamma=settings["gamma"])
-    return PPO("MlpPolicy", normalized, policy_kwargs=network, seed=seed, device="cpu", **settings)
+    settings = settings | {"policy_kwargs": network, "seed": seed, "device": "cpu"}
+    return trainer("MlpPolicy", normalized, **settings)

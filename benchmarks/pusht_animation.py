@@ -19,7 +19,7 @@ from envs.pusht import TIME_LIMIT, PushT
 SIDE = 150  # of one episode's picture, in pixels
 
 
-def episodes(script: str, run: Path, title: str, count: int) -> list[list[Image.Image]]:
+def episodes(script: str, run: Path, title: str, count: int) -> list[list[np.ndarray]]:
     """The frames of sampled episodes from seeds 0, 1 and so on."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "policy.pt2")
@@ -36,7 +36,7 @@ def episodes(script: str, run: Path, title: str, count: int) -> list[list[Image.
             frame = Image.fromarray(env.render()).resize((SIDE, SIDE), Image.Resampling.BOX)
             label = f"{title}  {info['coverage']:.2f}{'  done' * success}"
             ImageDraw.Draw(frame).text((6, 4), label, "darkgreen" if success else "black")
-            frames.append(frame)
+            frames.append(np.array(frame))
         films.append(frames)
     return films
 

@@ -93,7 +93,7 @@ def run(cell: Cell, seed: int, block: dict[str, Any], pythons: dict[str, Any], e
     record = folder / "cell.json"
     measures = {"": block.get("score", "success_rate"), "also_": block.get("also", {}).get("score")}
     if not record.exists():
-        about, scores = machine(), {}
+        about, scores = machine(), dict[str, Any]()
         for command in cell["commands"]:
             stage = command["stage"]
             if stage == "prepare" and not Path(filled(command["makes"], seed)).exists():

@@ -7,6 +7,7 @@ The teacher's file holds its three layers (w0, b0 to w2, b2, each w as [inputs, 
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from shared.demo_files import Demos, check_destination, write_demos
 from shared.errors import reported
 from shared.gym_envs import make_env
 
-ACTIVATIONS = {"tanh": np.tanh, "relu": lambda x: x.clip(min=0)}
+ACTIVATIONS: dict[str, Callable] = {"tanh": np.tanh, "relu": lambda x: x.clip(min=0)}
 
 
 def mean_action(actor: dict[str, np.ndarray], obs: np.ndarray) -> np.ndarray:
@@ -30,7 +31,7 @@ def mean_action(actor: dict[str, np.ndarray], obs: np.ndarray) -> np.ndarray:
 def main(teacher: Path, out: Path, env: str = "Hopper", episodes: int = 50, seed: int = 0) -> None:
     check_destination(out)
     actor, task, rng = dict(np.load(teacher)), make_env(env, {}), np.random.default_rng(seed)
-    steps, lengths = [], []
+    steps, lengths = list[tuple](), list[int]()
     for episode in range(episodes):
         obs, ended, start = task.reset(seed=seed + episode)[0], False, len(steps)
         while not ended:
