@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from algos import grpo_llm as grpo
 from algos import reinforce_pp_llm as reinforce
+from shared.language import fast_linear, sampler
 from shared.language import model as model_module
-from shared.language import sampler
 from shared.language.episodes import Episode, Segment, stack_episodes
 from shared.language.packing import Pack, join_images, split_by_tokens
 
@@ -278,3 +278,21 @@ def test_a_pack_shows_each_token_exactly_its_own_history(seed):
     runs = split_by_tokens(episodes, list(range(8)), 7)
     assert list(itertools.chain(*runs)) == list(range(8))
     assert all(len(Pack(episodes[row] for row in run).tokens) <= 7 for run in runs)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize(
+    "settings", [{}, {"lora_rank": 2}, {"activation_checkpointing": True}, {"precision": "bf16"}]
+)
+def test_onednn_layers_give_the_same_samples_and_gradient(tiny, monkeypatch, settings):
+    monkeypatch.setattr(fast_linear, "LEAST_WEIGHTS", 0)
+    results = []
+    for on_amd in (False, True):
+        monkeypatch.setattr(fast_linear, "ON_AMD", on_amd)
+        torch.manual_seed(0)
+        args, envs, policy = load(tiny, **settings)
+        assert on_amd == any(type(x) is fast_linear.FastLinear for x in policy.model.modules())
+        episodes = play(args, envs, policy)
+        policy.log_probs(episodes, [0, 1, 2])[0].sum().backward()
+        results.append(([(e.tokens, e.log_probs) for e in episodes], gradient(policy)))
+    assert_close(*results, atol=1e-3, rtol=1e-3)

@@ -29,7 +29,7 @@ def add_lora(network: Any, rank: int) -> Any:
     targets = [
         name
         for name, module in network.named_modules()
-        if module in inside and type(module).__name__ in ("Linear", "Conv1D")
+        if module in inside and type(module).__name__ in ("Linear", "FastLinear", "Conv1D")
     ]
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
     return peft.get_peft_model(network, config).eval()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shared.errors import require
-from shared.language import attention
+from shared.language import attention, fast_linear
 from shared.language.episodes import Episode, Position, Segment
 from shared.language.packing import Pack, join_images
 
@@ -27,6 +27,7 @@ class LanguageModel(nn.Module):
         self.packs = kinds <= {"full_attention", "sliding_attention"}
         self.sees_images = False
         attention.install(network)
+        fast_linear.install(network)
         self.heads = nn.ModuleDict()  # a script's own, each from [S, H] to [S, any width]
         # A sampled placeholder would be read as part of an image, so its probability is zero.
         ids = [getattr(network.config, f"{kind}_token_id", None) for kind in ("image", "video")]
