@@ -12,6 +12,7 @@ Where we depart from the papers:
 - Actions are clipped instead of squashed by tanh, and a small loss holds them within bounds.
 - The actor starts as the flow of a Gaussian, not at zero velocity.
 - Noise draws come in opposite pairs.
+- Fine-tuning takes a loss's change relative to its size, and shifts the advantages up.
 - The networks are small and the flow takes few steps, to suit a CPU.
 
     python algos/fpo.py --env Hopper
@@ -72,6 +73,8 @@ class Args(ControlFlags):
     """Estimate the advantages again before each epoch, with what the critic has learned."""
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
+    advantage_shift: Weight = 0.0
+    """Added to every advantage, which keeps the flow fitted to its own actions."""
     clip: Positive = 0.1
     """How far a ratio may move from 1 and still be rewarded."""
     value_clip: Positive | None = None
@@ -104,6 +107,8 @@ class Args(ControlFlags):
     """Which prediction's squared error the loss is: the papers' epsilon and u modes."""
     per_sample_ratio: bool = True
     """FPO++: a ratio for each noise draw, instead of one from their mean loss."""
+    relative_ratio: bool = False
+    """Divide the change in an action's loss by its old loss, so that huge losses do not rule."""
     asymmetric_clip: bool = True
     """FPO++: for negative advantages, pull the ratio back instead of clipping it."""
 
@@ -111,8 +116,15 @@ class Args(ControlFlags):
     """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
-    # With --init-from, these replace the defaults above. The usual clip lets a skill drift apart.
-    finetune_defaults: ClassVar[dict] = {"lr": 4e-5, "epochs": 2, "clip": 0.02, "whole_chunk": True}
+    # With --init-from, these replace the defaults above, which let a cloned skill drift apart.
+    finetune_defaults: ClassVar[dict] = {
+        "lr": 3e-5,
+        "epochs": 2,
+        "advantage_shift": 0.05,
+        "whole_chunk": True,
+        "denoise_steps": 10,
+        "relative_ratio": True,
+    }
     finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}  # for each step
 
     compile: Adjustable[bool] = False
@@ -277,6 +289,8 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     error = velocity_error(agent.actor, minibatch)  # [B, M, H, A]
     new_loss = squared_error(error, minibatch, args.loss_weighting)  # flow_loss, [B, M]
     log_ratio = flow_log_ratio(new_loss, minibatch["old_loss"], args.per_sample_ratio)
+    if args.relative_ratio:
+        log_ratio = log_ratio / (minibatch["old_loss"].mean(-1, keepdim=True) + 0.01)
     # One stray draw must not outweigh the minibatch. The value is capped but not the gradient,
     # so a ratio that has strayed is still pulled back.
     ratio = (log_ratio + (log_ratio.clamp(max=3) - log_ratio).detach()).exp()
@@ -352,7 +366,7 @@ def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Ba
         **{name: batch[name] for name in ("action", "executed", "time", "noise", "old_loss")},
         "old_value": value,
         "target": target,
-        "advantage": advantage,
+        "advantage": advantage + args.advantage_shift,
     }
 
 

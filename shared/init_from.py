@@ -43,7 +43,10 @@ def inherited_defaults(args: FinetuneFlags) -> dict[str, Any]:
     own = dict(args.finetune_defaults)
     steps = config.get("replan") or config["horizon"]  # in a decision
     own |= {name: round(x**steps, 4) for name, x in getattr(args, "finetune_discounts", {}).items()}
-    return own | {name: config[name] for name in names} | env
+    inherited = {name: config[name] for name in names}
+    if "denoise_steps" in own:  # a flow can be sampled in more steps than its source took
+        inherited["denoise_steps"] = max(own["denoise_steps"], config.get("denoise_steps", 0))
+    return own | inherited | env
 
 
 def with_source_settings(given: FinetuneFlags, argv: list[str] | None) -> FinetuneFlags:

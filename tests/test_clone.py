@@ -102,7 +102,6 @@ def test_fine_tuning_warms_the_critic_up_and_keeps_the_statistics(policy, script
     assert (config["env"], config["hidden_size"]) == ("Pendulum", 8)
     assert config["lr"] < script.Args.lr / 5 and config["gae_lambda"] >= 0.95
     assert config.items() >= script.Args.finetune_defaults.items()
-    assert config["clip"] == (0.02 if script is fpo else script.Args.clip)
 
     shutil.rmtree("clone")
     run_main(script, "--resume", "--run-dir", "run", "--total-steps", 32)
@@ -112,6 +111,15 @@ def test_fine_tuning_warms_the_critic_up_and_keeps_the_statistics(policy, script
     assert moved - {"log_std"} == {"actor", "critic"}
     assert [row["charts/learning_rate"] > 0 for row in rows("run")] == [False, False, True, True]
     assert max(row["checks/ratio_error"] for row in rows("run")) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("cloned", "flags", "steps"), [(4, [], 10), (12, [], 12), (12, ["--denoise-steps", "3"], 3)]
+)
+def test_fpo_fine_tunes_in_at_least_ten_steps_unless_told(cloned, flags, steps):
+    source = [*demos(np.eye(3), [0.8] * 3), "--env", "Pendulum", "--denoise-steps", cloned]
+    run_main(clone, *source, "--total-steps", 1, "--run-dir", "clone")
+    assert parse_args(fpo.Args, ["--init-from", "clone", *flags]).denoise_steps == steps
 
 
 def test_a_clone_without_an_environment_plays_only_where_its_units_hold(capsys):

@@ -82,6 +82,27 @@ def test_one_ratio_or_one_for_each_draw():
     assert fpo.flow_log_ratio(new, old, per_sample=False).tolist() == [[0.25]]
 
 
+@pytest.mark.parametrize("per_sample", [True, False])
+def test_a_relative_ratio_is_the_share_by_which_the_loss_fell(per_sample):
+    args, agent, batch = collect(relative_ratio=True, per_sample_ratio=per_sample)
+    loss = batch["old_loss"]
+    for factor in (2, 1e9):
+        batch["old_loss"] = factor * loss
+        log_ratio = fpo.fpo_loss(agent, batch, args)[1]["log_ratio"].mean(-1)
+        assert_close(log_ratio, (factor - 1) / (factor + 0.01 / loss.mean(-1)))
+        assert log_ratio.max() <= 1 + 1e-6
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_the_shift_raises_the_advantages_and_leaves_the_critics_targets(normalize):
+    batches = []
+    for shift in (0, 0.25):
+        torch.manual_seed(0)
+        batches.append(collect(advantage_shift=shift, normalize_advantages=normalize)[2])
+    assert_close(batches[1]["advantage"], batches[0]["advantage"] + 0.25)
+    assert_close(batches[1]["target"], batches[0]["target"])
+
+
 @pytest.mark.parametrize(
     ("asymmetric", "objectives", "slopes"),
     [

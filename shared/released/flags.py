@@ -3,6 +3,7 @@
 # What such a run did where its config.json has no such flag.
 IMPLIED = {"depth": 2, "ema_decay": 0.0, "holdout": 0.0, "whole_chunk": False, "weight_decay": 0.0}
 IMPLIED |= {"refresh_advantages": False, "bound_coef": 0.0, "exploration": 0.0}
+IMPLIED |= {"relative_ratio": False, "advantage_shift": 0.0}
 
 # What a flag's declaration now says. Such a script declares none of it.
 PER_CALL = {"run_dir", "resume", "eval", "video", "save_demos"}
