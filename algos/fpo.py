@@ -289,7 +289,7 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     error = velocity_error(agent.actor, minibatch)  # [B, M, H, A]
     new_loss = squared_error(error, minibatch, args.loss_weighting)  # flow_loss, [B, M]
     log_ratio = flow_log_ratio(new_loss, minibatch["old_loss"], args.per_sample_ratio)
-    if args.relative_ratio:
+    if args.relative_ratio:  # the 0.01 keeps a loss near zero from magnifying its change
         log_ratio = log_ratio / (minibatch["old_loss"].mean(-1, keepdim=True) + 0.01)
     # One stray draw must not outweigh the minibatch. The value is capped but not the gradient,
     # so a ratio that has strayed is still pulled back.
