@@ -86,7 +86,7 @@ def table(block: dict[str, Any]) -> str:
             row["Result"] = ", ".join(result)
         row |= cells.further_figures(cell, block)
         row["Steps"] = f"{max(run['steps'] for run in runs):,}"
-        rows.append(row | {"Slowest run": duration(max(run["seconds"] or 0 for run in runs))})
+        rows.append(row | {"Slowest run": duration(max(run["seconds"] for run in runs))})
     titles = list(max(rows, key=len, default=["Task"]))
     lines = [titles, ["---"] * len(titles), *([row.get(x, "") for x in titles] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

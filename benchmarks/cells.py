@@ -94,7 +94,5 @@ def verdict(cell: Cell) -> str:
     return fault if failed == len(runs) else f"{failed} of {len(runs)} {fault}"
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "not kept"
+def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
