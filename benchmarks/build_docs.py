@@ -25,7 +25,7 @@ STAGES |= {"baseline": "Score the baseline", "remote": "Or train through a clien
 
 def chart(cell: Cell, block: dict[str, Any]) -> dict[str, Any]:
     """A polyline for each seed, and the height of the published figure. A task has one scale."""
-    curves = [run["curve"] for run in cell["runs"] if run["curve"]]
+    curves = [run["curve"] for run in cell["runs"]]
     peers = [other for other in block["cells"] if other["task"] == cell["task"]]
     values = [y for other in peers for run in other["runs"] for _, y in run["curve"]]
     values += [other.get("published", {}).get("value", 0) for other in peers]

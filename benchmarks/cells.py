@@ -69,7 +69,8 @@ def figure(cell: Cell) -> str:
 
 def further_figures(cell: Cell, block: dict[str, Any]) -> dict[str, str]:
     """By title: the block's second measure, the gain's standard error, and the baseline."""
-    first, found = next(iter(cell["runs"]), {}), {}
+    first: dict[str, Any] = next(iter(cell["runs"]), {})
+    found = {}
     if "also_final" in first:
         means = (mean_of(cell, f"also_{key}") for key in ("before", "final"))
         found[block["also"]["title"]] = " → ".join(map(number, means))
