@@ -92,7 +92,7 @@ def copy_policy(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> None:
     saved = state["agent"]
     fixed = list(SHAPE)  # the weights fit nothing else
     if any(name.startswith("base.") for name in saved):  # two networks, sharing the steps out
-        fixed += ["denoise_steps", "trained_denoise_steps"]
+        fixed += ["trained_denoise_steps", "denoise_steps"]
     elif ours == "diffusion":  # it knows only the noise levels of its own schedule
         fixed += ["denoise_steps"]
     for name in fixed:
