@@ -172,7 +172,8 @@ def test_clicks_show_a_cells_commands_and_mark_what_differs(browser):
     browser.find_element("id", "cov-fpo-hopper").click()
     assert open_cells(browser) == ["fpo-hopper", *first[1:]]
     assert browser.current_url.endswith("#cov-fpo-hopper")
-    both = ["algos/fpo.py", "runs/cells/fpo-hopper-1"]
+    folder = "runs/cells/fpo-hopper-1"
+    both = ["algos/fpo.py", "1", folder]  # PPO's first seed is 11
     assert found(browser, "#panel-fpo-hopper mark") == [*both, *both, "16"]
     train, remote = CELLS["fpo-hopper"]["commands"]
     lines = [cells.filled(x, 1) for x in (train["line"], remote["line"], remote["client"])]
@@ -181,7 +182,7 @@ def test_clicks_show_a_cells_commands_and_mark_what_differs(browser):
     browser.find_element("id", "cov-fpo-walker2d").click()
     browser.back()
     until(lambda: open_cells(browser)[0] == "fpo-hopper", 10)
-    assert found(browser, "#panel-fpo-hopper mark") == ["Hopper", both[1], both[1], "Hopper"]
+    assert found(browser, "#panel-fpo-hopper mark") == ["Hopper", folder, folder, "Hopper"]
 
 
 def test_a_link_opens_its_cell_and_a_phone_needs_no_sideways_scrolling(browser):
