@@ -184,9 +184,8 @@ def main(args: Args) -> None:
             steps = range(start, min(start + STEPS_PER_ITERATION, args.total_steps))
             scalars = update(agent, optimizer, demos, steps, args, average)
             if len(demos.held_out["action"]):
-                scalars["losses/held_out_loss"] = held_out_loss(
-                    saved["agent"], demos.held_out, args
-                )
+                loss = held_out_loss(saved["agent"], demos.held_out, args)
+                scalars["losses/held_out_loss"] = loss
             run.log(steps.stop, scalars)
 
 

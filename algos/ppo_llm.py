@@ -313,9 +313,8 @@ def main(args: Args) -> None:
                 if eval_every and iteration == 0:
                     run.log(1, eval_scalars(held_out(policy, envs, args), "eval/initial_"))
                 if args.warmup:
-                    optimizer.param_groups[0]["lr"] = args.lr * min(
-                        (iteration + 1) / args.warmup, 1
-                    )
+                    ramp = min((iteration + 1) / args.warmup, 1)
+                    optimizer.param_groups[0]["lr"] = args.lr * ramp
 
                 episodes = rollout(policy, envs, args)
                 batch = add_advantages(policy, episodes, args)
