@@ -46,29 +46,30 @@ def our_time_to_goal(seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         ppo.main(ppo.Args(seed=seed, run_dir=folder, device="cpu"))
         rows = read_metrics(Path(folder))
-    row = next((x for x in rows if x.get("charts/return_last_100", 0) >= GOAL), rows[-1])
-    return {
-        "seconds": row["seconds"],
-        "steps": row["step"],
-        "return": row["charts/return_last_100"],
-    }
+    best = 0.0
+    for row in rows:
+        best = max(best, row.get("charts/return_last_100", 0))
+        if best >= GOAL:
+            break
+    return {"seconds": row["seconds"], "steps": row["step"], "best return": best}
 
 
 def peers_time_to_goal(library: str, seed: int) -> dict[str, float]:
     """At the Zoo's settings, for at most its million steps."""
     from peers import make_peer
 
-    model, start = make_peer(library, "Hopper-v5", seed, tuned=True), time.perf_counter()
+    model, best = make_peer(library, "Hopper-v5", seed, tuned=True), 0.0
 
-    def recent() -> float:
-        return mean(float(x["r"]) for x in model.ep_info_buffer or [{"r": 0}])
+    def short_of_goal(*_: Any) -> bool:
+        nonlocal best
+        if model.num_timesteps % model.n_steps == 0 and model.ep_info_buffer:
+            best = max(best, mean(float(x["r"]) for x in model.ep_info_buffer))
+        return best < GOAL
 
-    model.learn(1_000_000, lambda *_: model.num_timesteps % 512 > 0 or recent() < GOAL)
-    return {
-        "seconds": time.perf_counter() - start,
-        "steps": model.num_timesteps,
-        "return": recent(),
-    }
+    start = time.perf_counter()
+    model.learn(1_000_000, short_of_goal)
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "steps": model.num_timesteps, "best return": best}
 
 
 def steps_per_second(steps: int, repeats: int) -> list[dict[str, Any]]:
@@ -89,13 +90,14 @@ def steps_per_second(steps: int, repeats: int) -> list[dict[str, Any]]:
 
 
 def time_to_goal(seeds: int) -> list[dict[str, Any]]:
-    """Each peer gets one seed, since it takes so long."""
-    jobs: list[tuple] = [("plainrl", x, our_time_to_goal) for x in range(1, seeds + 1)]
-    jobs += [(name, 1, peers_time_to_goal, library) for name, library in PEERS.items()]
+    jobs: dict[str, tuple] = {"plainrl": (our_time_to_goal,)}
+    jobs |= {name: (peers_time_to_goal, library) for name, library in PEERS.items()}
     results = [
-        {"run": name, "seed": seed, **in_fresh_process(*job, seed)} for name, seed, *job in jobs
+        {"run": name, "seed": seed, **in_fresh_process(*job, seed)}
+        for name, job in jobs.items()
+        for seed in range(1, seeds + 1)
     ]
-    columns = ["seed", "seconds", "steps", "return"]
+    columns = ["seed", "seconds", "steps", "best return"]
     table = [[x["run"], *(f"{x[name]:,.0f}" for name in columns)] for x in results]
     print_table([f"Hopper to {GOAL:,}", *map(str.capitalize, columns)], table)
     return results
@@ -104,7 +106,7 @@ def time_to_goal(seeds: int) -> list[dict[str, Any]]:
 def main(
     steps: int = 81_920, repeats: int = 3, to_goal: bool = False, save: Path | None = None
 ) -> None:
-    """--to-goal times the way to a return instead, which takes about an hour."""
+    """--to-goal times the way to a return instead, which takes over two hours."""
     import_extra("stable_baselines3", "bench"), import_extra("sbx", "sbx")
     warn_if_busy()
     save_results(save, time_to_goal(repeats) if to_goal else steps_per_second(steps, repeats))
