@@ -61,7 +61,7 @@ class Args(LanguageFlags):
     warmup: Whole = 0
     """Iterations over which that rate rises in a straight line to --lr."""
     critic_lr: Adjustable[Positive] = 1e-3
-    """The same for the value head, which starts from nothing."""
+    """The rate of the value head, which starts from nothing and has no warm-up."""
     gamma: Fraction = 1.0
     """Discount per sampled token."""
     gae_lambda: Fraction = 0.95
