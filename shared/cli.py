@@ -8,6 +8,7 @@ import tyro
 
 from shared.errors import reported, require
 from shared.flags import check_ranges, flag
+from shared.no_effect import warn_of_flags_without_effect
 
 A = TypeVar("A")
 
@@ -35,6 +36,7 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
 
         args = with_source_settings(given, argv)
     check_ranges(args)
+    warn_of_flags_without_effect(given, args)
     return args
 
 

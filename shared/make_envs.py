@@ -7,6 +7,7 @@ from typing import Any, Literal
 from shared.config import RunFlags
 from shared.errors import UserError, require
 from shared.flags import Adjustable, Count, Kwargs, PerCall, Port, Seconds, Whole, flag, is_remote
+from shared.no_effect import warn_if_changed
 from shared.vector_env import VectorEnv
 
 EVAL_SEED_OFFSET = 2**32  # evaluation never starts from the states that training did
@@ -102,4 +103,6 @@ def make_envs(
         raise UserError(
             f"{envs.name} has a Discrete action space, and this policy needs a Box. Use PPO."
         )
+    if envs.discrete and not (args.eval or args.resume):
+        warn_if_changed(args, "init_std", "on discrete actions")
     return envs
