@@ -10,7 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,7 @@ from helpers import (
     run_main,
     same_weights,
     start,
+    until,
     untimed,
     wait_for_rows,
 )
@@ -318,13 +319,20 @@ def test_a_listener_serves_again_after_running_out_of_descriptors():
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    with subprocess.Popen(command, env=ENVIRON, **pipes) as server, ExitStack() as stack:
+
+    def answers():
+        # A connection takes several descriptors, so one that is accepted behind the idle ones
+        # can still be dropped. The clients dial again, and so does this.
+        with suppress(ConnectionError), ExitStack() as stack:
+            return dial(stack, "127.0.0.1", port, "").recv(30) == "here"
+
+    with subprocess.Popen(command, env=ENVIRON, **pipes) as server:
         port = int(server.stdout.readline())
         with ExitStack() as idle:
             for _ in range(200):
                 idle.enter_context(socket.create_connection(("127.0.0.1", port)))
             time.sleep(1)
-        assert dial(stack, "127.0.0.1", port, "").recv(30) == "here"
+        until(answers, seconds=60)
 
 
 def test_the_config_names_the_commit_and_the_script():
