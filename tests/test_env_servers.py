@@ -1,6 +1,7 @@
 """Text environments in worker processes: a trainer's own, and those of envs.serve."""
 
 import os
+import resource
 import signal
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -174,6 +175,18 @@ def test_servers_elsewhere_need_no_torch_and_the_trainer_no_class(tiny, serve, m
     monkeypatch.setenv("PLAINRL_KEY", "wrong")
     with pytest.raises(UserError, match="refuses the key"):
         run_main(grpo, *flags, "--env-servers", second)
+
+
+def test_connections_outnumber_a_low_soft_limit_on_open_files(serve):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, before)
+        soft = psutil.Process().num_fds() + 32
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, before[1]))  # the server inherits it
+        _, where = serve("--env", "compare")
+        for _ in range(soft // 2):  # at four descriptors each, twice the limit
+            assert unpack(dial(stack, *parse_address(where), "").recv(60))["workers"] == 2
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[1] == before[1]
 
 
 def test_a_server_runs_only_what_it_was_started_with(serve):

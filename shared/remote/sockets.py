@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -26,6 +27,7 @@ QUIET.disabled = True
 SETTINGS: dict[str, Any] = {"compression": None, "max_size": MAX_BYTES, "logger": QUIET}
 # Pings keep routers from forgetting a quiet link. A late answer drops nobody.
 SETTINGS |= {"ping_timeout": None, "close_timeout": 2, "max_queue": 4}
+OPEN_FILES = 10_240  # macOS can refuse more, whatever its hard limit says
 
 
 def shared_key() -> str:
@@ -48,6 +50,15 @@ def parse_address(text: str) -> tuple[str, int]:
     raise UserError(f"{text!r} is not an address. Write host:port, such as 127.0.0.1:9000.")
 
 
+def raise_open_file_limit() -> None:
+    """A connection takes four descriptors, and a shell's soft limit is often 256 or 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
+
+
 class PatientSocket(socket.socket):
     """websockets stops serving for good at an error in accept, as when descriptors run out."""
 
@@ -68,6 +79,7 @@ class Listener:
         self, handler: Callable[[ServerConnection], None], host: str, port: int, **settings: Any
     ) -> None:
         self.key = shared_key()
+        raise_open_file_limit()
         try:
             family, *_, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             require(
@@ -108,6 +120,7 @@ def dial(
     """A connection that `stack` closes. Raises ConnectionError if nobody answers."""
     headers = {**(headers or {}), **({"Authorization": f"Api-Key {key}"} if key else {})}
     where = address(host, port)
+    raise_open_file_limit()
     try:
         opening = connect(f"ws://{where}", additional_headers=headers, proxy=None, **SETTINGS)
         return stack.enter_context(opening)
