@@ -155,7 +155,7 @@ def at_full_size(device: torch.device, tiny: str) -> str:
     chat = Chat(tiny, {}, context)
     with (
         patch.object(loading, "load_network", random_network),
-        patch.object(loading, "fingerprint"),
+        patch.object(loading, "find_weights", return_value=([tiny], "")),
     ):
         policy = Policy(args, chat, device, reference=True)
     optimizer, chat.stop_ids = torch.optim.Adam(policy.parameters(), args.lr, fused=True), set()

@@ -14,8 +14,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor, nn
 
 from shared.batched_spaces import spaces_of
-from shared.errors import require
-from shared.logs import warn
+from shared.errors import require, warn
 from shared.make_envs import ControlFlags
 from shared.spaces import ObservationMap, is_image, name_of, part_of
 from shared.vector_env import Step

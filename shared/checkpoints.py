@@ -1,18 +1,16 @@
 """Writing checkpoint.pt, so that a crash never leaves half a file, and what is written loads."""
 
 import copy
-import os
 import shutil
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from shared.errors import UserError, writing
+from shared.errors import UserError
+from shared.storage.files import atomic_write
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.pt"
@@ -50,34 +48,6 @@ def storable(state: Any, clone: bool) -> Any:
 
 def flat_keys(state: dict) -> list[Any]:
     return [x for key in state for x in (key if type(key) is tuple else [key])]
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """The file appears under its name only once it is whole and on disk."""
-    draft = path.with_name(path.name + ".tmp")
-    try:
-        with writing(path, Exception):  # torch.save reports a full disk as RuntimeError
-            with draft.open("w+b") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a draft folder, which replaces `path` once it is whole."""
-    draft = path.with_name(path.name + ".tmp")
-    try:
-        with writing(path, Exception):  # safetensors and tokenizers have errors of their own
-            yield draft
-            shutil.rmtree(path, ignore_errors=True)
-            draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_checkpoint(folder: Path, checkpoint: dict[str, Any], name: str = CHECKPOINT) -> None:

@@ -16,9 +16,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from shared.checkpoints import atomic_write
 from shared.flags import Adjustable, Count, PerCall, marked
 from shared.hardware import HardwareFlags, choose_device
+from shared.storage.files import atomic_write
+from shared.storage.secrets import without_secrets, words_without_secrets
 
 PACKAGES = ("plainrl", "torch", "numpy", "gymnasium", "mujoco", "transformers")
 
@@ -53,12 +54,12 @@ def make_folder(args: RunFlags) -> Path:
 
 
 def as_json(args: RunFlags) -> dict[str, Any]:
-    """The flags as config.json holds them, with paths that are good from any folder."""
+    """The flags as config.json holds them: no secrets, and paths that are good anywhere."""
     flags = json.loads(json.dumps(dataclasses.asdict(args), default=str))
     for name in marked(args, "path"):
         if flags[name] and Path(flags[name]).exists():
             flags[name] = str(Path(flags[name]).absolute())
-    return flags
+    return without_secrets(flags)
 
 
 def provenance(args: RunFlags) -> dict[str, Any]:
@@ -90,6 +91,7 @@ def is_provenance(key: str) -> bool:
 def write_config(folder: Path, args: RunFlags, earlier: dict[str, Any]) -> dict[str, Any]:
     """`earlier` is the config of the run being resumed, if any, whose provenance is kept."""
     origin = {key: x for key, x in (earlier or provenance(args)).items() if is_provenance(key)}
+    origin["command"] = shlex.join(words_without_secrets(shlex.split(origin["command"])))
     config = origin | as_json(args)
     config |= {"run_dir": str(folder), "resume": False, "device": str(choose_device(args.device))}
     with atomic_write(folder / "config.json") as file:

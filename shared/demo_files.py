@@ -12,8 +12,9 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from shared.checkpoints import atomic_write
 from shared.errors import UserError, describe, import_extra, require
+from shared.storage.files import atomic_write, check_output
+from shared.storage.secrets import without_secrets
 
 RANGES = ("obs_min", "obs_max", "action_min", "action_max")
 RANGE_PADDING = 1e-6  # DPPO's, which keeps a constant column from dividing by zero
@@ -208,7 +209,7 @@ def read_demos(
 def check_destination(path: Path) -> None:
     suffix = path.suffix.lower()
     require(suffix in (".npz", ".hdf5", ".h5"), f"--save-demos {path} must end in .npz or .hdf5.")
-    require(not path.exists(), f"{path} exists already. Choose another --save-demos.")
+    check_output(path, "--save-demos")
     if suffix != ".npz":
         import_extra("h5py", "hdf5")
     try:
@@ -221,7 +222,7 @@ def write_demos(path: Path, demos: Demos, rewards: np.ndarray, terminated: np.nd
     about = {"env_name": demos.env, "env_kwargs": demos.env_kwargs, "type": ROBOMIMIC_GYM_TYPE}
     write = write_npz if path.suffix.lower() == ".npz" else write_hdf5
     with atomic_write(path) as file:
-        write(file, demos, rewards, terminated, json.dumps(about))
+        write(file, demos, rewards, terminated, json.dumps(without_secrets(about)))
 
 
 def write_npz(file: Any, demos: Demos, rewards: np.ndarray, ends: np.ndarray, about: str) -> None:

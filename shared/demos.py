@@ -2,7 +2,10 @@
 
 import copy
 import hashlib
+import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -51,6 +54,34 @@ def is_local(env: str | None) -> bool:
     return bool(env) and not is_remote(env)
 
 
+def registered_env(name: str | None, file: str) -> str | None:
+    """A file is data: it may name an id that is registered already, and never a module."""
+    if not name:
+        return None
+    with suppress(UserError, ImportError):
+        from shared.gym_envs import find_env_id
+
+        if isinstance(name, str) and ":" not in name:
+            find_env_id(name)
+            return name
+    raise UserError(
+        f"{file} was recorded in {name!s:.80}, which cannot be found among the registered ids.\n"
+        "Name the environment with --env."
+    )
+
+
+def is_plain(key: str, value: Any) -> bool:
+    """Whether an option holds only numbers and words, none of which names a file or code."""
+    if isinstance(value, dict):
+        return all(is_plain(name, x) for name, x in value.items())
+    if isinstance(value, list):
+        return all(is_plain(key, x) for x in value)
+    if not isinstance(value, str):
+        return True
+    names_a_place = re.search(r"(?i)(file|filename|path|dir|folder|root|module)s?$", key)
+    return bool(re.fullmatch(r"[\w -]*", value)) and not (names_a_place or os.path.exists(value))
+
+
 def open_env(args: CloneFlags) -> Any:
     from shared.gym_envs import make_wrapped  # cloning for a remote environment needs no Gymnasium
 
@@ -87,16 +118,14 @@ class Demonstrations:
         content = b"".join(x.tobytes() for x in (demos.obs, demos.actions, demos.lengths))
         self.digest, self.version = hashlib.sha256(content).hexdigest(), demos.version
         args = copy.copy(args)
-        if demos.env and not args.env:
-            try:
-                from shared.gym_envs import find_env_id
-
-                find_env_id(demos.env)
-            except (UserError, ImportError):
-                unknown = f"{args.demos} was recorded in {demos.env}, which cannot be found."
-                raise UserError(f"{unknown} Name the environment with --env.") from None
-            args.env = demos.env
+        args.env = args.env or registered_env(demos.env, str(args.demos))
         if same_env(args.env, demos.env):
+            for key in demos.env_kwargs.keys() - args.env_kwargs.keys():
+                require(
+                    is_plain(key, demos.env_kwargs[key]),
+                    f"{args.demos} has the option {key}={demos.env_kwargs[key]!r:.80}, and may "
+                    f"give only numbers and words, no path. Give it yourself: --env-kwargs {key}=",
+                )
             args.env_kwargs = demos.env_kwargs | args.env_kwargs
         self.env, self.env_kwargs = args.env, args.env_kwargs
         if is_local(args.env):

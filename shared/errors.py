@@ -4,10 +4,14 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import ModuleType
+from typing import Any, TextIO
+
+from shared.storage import secrets
 
 
 class UserError(Exception):
@@ -18,13 +22,40 @@ class EnvironmentsGone(UserError):
     """The environments cannot go on, but the trainer's state is whole and worth saving."""
 
 
+class Output:
+    """Stands in for stdout or stderr. It masks secrets, and a lost line does not lose the run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream, self.reader_left = stream, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self.attempt(self.stream.write, secrets.masked(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self.attempt(self.stream.flush)
+
+    def attempt(self, method: Any, *arguments: str) -> None:
+        try:
+            method(*arguments)
+        except OSError as error:
+            self.reader_left = isinstance(error, BrokenPipeError)
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+
+
 @contextmanager
 def reported() -> Iterator[None]:
     """Around a command's main function: a mistake shows no frames but the user's own."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
+    secrets.words_without_secrets(sys.argv)
     try:
-        yield
+        with redirect_stdout(Output(sys.stdout)), redirect_stderr(Output(sys.stderr)):
+            yield
     except UserError as error:
         from shared.tracebacks import users_frames
 
@@ -32,6 +63,22 @@ def reported() -> Iterator[None]:
         sys.exit(printable("\n".join(lines)))
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception:
+        if secrets.SEEN:
+            sys.exit(printable(traceback.format_exc()))
+        raise
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    """Print above the progress bar, if there is one. Under torchrun, rank 0 speaks for all."""
+    bars = sys.modules.get("tqdm")
+    if os.environ.get("RANK", "0") == "0":
+        with bars.tqdm.external_write_mode(file) if bars else nullcontext():
+            print(printable(text), file=file, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", sys.stderr)
 
 
 def require(condition: object, message: str) -> None:
@@ -53,7 +100,8 @@ def describe(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Somebody else's text, with control characters spelled out so that they stay text."""
+    """Somebody else's text, without secrets and with control characters spelled out."""
+    text = secrets.masked(text)
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
@@ -66,6 +114,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"{module} is needed but cannot be imported ({error}).\n"
             f'In the plainrl checkout, run: pip install -e ".[{extra}]"'
         ) from None
+
+
+def import_builtin(module: str) -> ModuleType:
+    """`envs` or one of its modules. Beside a copied script, that is absent or is the user's own."""
+    try:
+        if hasattr(importlib.import_module("envs"), "CONTROL_TASKS"):
+            return importlib.import_module(module)
+        why = "another package has that name"
+    except Exception as error:  # a user's own package may raise anything
+        why = describe(error)
+    raise UserError(f"{module} of plainrl's built-in tasks cannot be imported ({why}).")
 
 
 def import_user_module(module: str) -> ModuleType:

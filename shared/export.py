@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shared.checkpoints import atomic_write
 from shared.errors import import_extra, require
 from shared.make_envs import ControlFlags
+from shared.storage.files import atomic_write, check_output
 from shared.tensor_env import TensorActionMap
 
 
@@ -55,22 +55,23 @@ class Exported(nn.Module):
         return self.action_map(action)
 
 
-def export(args: ControlFlags, envs: Any, agent: Any) -> None:
-    path = Path(str(args.export))
+def export(args: ControlFlags, envs: Any, agent: Any, run_id: str) -> None:
+    path, mark = Path(str(args.export)), f"Exported by plainrl from the run {run_id}"
     require(path.suffix.lower() in (".pt2", ".onnx"), f"--export {path} must end in .pt2 or .onnx.")
+    check_output(path, "--export", mark)
     policy, batch = Exported(args, envs, agent).eval(), torch.export.Dim("batch")
     examples = tuple(policy.inputs.values())
     shapes = {"inputs": tuple({0: batch} for _ in examples)}
     program = torch.export.export(policy, examples, dynamic_shapes=shapes)
     if path.suffix.lower() == ".pt2":
-        torch.export.save(program, content := io.BytesIO())
+        torch.export.save(program, content := io.BytesIO(), extra_files={"plainrl": mark})
         data = content.getvalue()
     else:
         import_extra("onnxscript", "onnx")
         names = {"input_names": list(policy.inputs), "output_names": ["action"]}
         onnx: Any = torch.onnx.export(program, verbose=False, **names)  # type: ignore[arg-type]
+        onnx.model.doc_string = mark
         data = onnx.model_proto.SerializeToString()
-    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         file.write(data)
     inputs = ", ".join(f"{name} {['B', *x.shape[1:]]}" for name, x in policy.inputs.items())

@@ -1,18 +1,16 @@
 """The kinds of value that flags take, and the checks on them. The env clients use these too."""
 
-import ast
 import dataclasses
 import json
 import math
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 import tyro
 
 from shared.errors import UserError, require
+from shared.storage.secrets import parse_value
 
 T = TypeVar("T")
 
@@ -30,27 +28,18 @@ def is_remote(env: object) -> bool:
     return str(env).lower() == "remote"
 
 
-def parse_value(text: str) -> Any:
-    """JSON or Python, so false and False both work. The result is what config.json gives back."""
-    with suppress(ValueError):
-        return json.loads(text)
-    with suppress(ValueError, SyntaxError, TypeError):
-        value = ast.literal_eval(re.sub(r"(?<![\w'\"])inf(?![\w'\"])", "1e999", text))
-        return json.loads(json.dumps(value))
-    require(not text.startswith(tuple("([{")), f"Cannot read {text!r} as JSON or a Python value.")
-    return text
-
-
 def parse_kwargs(words: list[str]) -> dict[str, Any]:
     kwargs = {}
     for word in words:
         key, equals, value = word.partition("=")
         if equals and key.isidentifier():
             kwargs[key] = parse_value(value)
+            is_broken = kwargs[key] == value and value.startswith(tuple("([{"))
+            require(not is_broken, f"Cannot read the option {key} as JSON or a Python value.")
         elif isinstance(whole := parse_value(word), dict):
             kwargs.update(whole)
         else:
-            raise UserError(f"Options are key=value pairs or a JSON object, not {word!r}.")
+            raise UserError(f"Options are key=value pairs or a JSON object, not {word[:12]!r}...")
     return kwargs
 
 

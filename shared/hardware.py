@@ -1,6 +1,7 @@
 """The device, thread counts, random state and compilation."""
 
 import functools
+import hashlib
 import math
 import os
 import random
@@ -106,6 +107,14 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     bf16 = precision == "bf16" or (precision == "auto" and native)
     return torch.bfloat16 if bf16 else torch.float32
+
+
+def fingerprint(network: torch.nn.Module) -> str:
+    """Tells one set of weights from another. Format version 1 kept only the first 64 digits."""
+    weights = [weight.detach().flatten() for weight in network.parameters()]
+    firsts = torch.cat([x[:64].float() for x in weights])
+    sums = torch.stack([x.float().view(torch.int32).sum(dtype=torch.int32) for x in weights])
+    return "".join(hashlib.sha256(x.numpy().tobytes()).hexdigest() for x in (firsts, sums))
 
 
 class RandomState:

@@ -12,7 +12,7 @@ from shared.errors import require
 from shared.flags import flag, is_remote
 from shared.normalizers import ObservationNormalizer
 from shared.pretrained import FinetuneFlags
-from shared.resuming import check_types, load_checkpoint, open_config, same_env
+from shared.resuming import check_inherited, check_types, load_checkpoint, open_config, same_env
 from shared.vector_env import VectorEnv
 
 SHAPE = {"hidden_size": 1, "horizon": 1, "depth": 2}  # as taken where a script has no such flag
@@ -58,6 +58,7 @@ def with_source_settings(given: FinetuneFlags, argv: list[str] | None) -> Finetu
     require(args.env, f"{args.init_from} was cloned without an environment. Pass --env.")
     inherited = defaults.env_kwargs if same_env(args.env, defaults.env) else {}
     args.env_kwargs = inherited | given.env_kwargs
+    check_inherited(args, given, str(given.init_from))
     return args
 
 

@@ -12,42 +12,32 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from shared import ranks
-from shared.checkpoints import atomic_write
-from shared.errors import import_extra, printable, writing
+from shared.errors import import_extra, writing
+from shared.storage.files import cut_log, read_log
+from shared.storage.secrets import SEEN
 
+EVENTS, SUFFIX = "events.out.tfevents.*", ".plainrl"
 CLONE_LOSS = "losses/clone_loss"  # shown where there is no return to show
-
-
-def warn(text: str) -> None:
-    if ranks.rank() == 0:
-        tqdm.write(f"warning: {printable(text)}", file=sys.stderr)
-
-
-def cut_log(path: Path, last_step: int) -> list[dict[str, Any]]:
-    """Drop a log's rows past `last_step`, and a line that a crash left half written."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        with suppress(ValueError, TypeError, KeyError):
-            if (row := json.loads(line))["step"] <= last_step:
-                rows.append(row)
-    with atomic_write(path) as file:
-        file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
-    return rows
 
 
 class Logs:
     """Opens a run's logs as they stood at `step`, so that no step is ever logged twice."""
 
     def __init__(self, folder: Path, config: dict[str, Any], step: int) -> None:
-        self.folder, rows = folder, cut_log(folder / "metrics.jsonl", step)
+        self.folder = folder
+        cut_log(folder / "metrics.jsonl", step)
+        rows = [row for _, row in read_log(folder / "metrics.jsonl")]
         self.origin = time.time() - (rows[-1]["seconds"] if rows else 0)
         self.other_hook, threading.excepthook = threading.excepthook, self.thread_failed
         with writing(folder):
             self.metrics = (folder / "metrics.jsonl").open("a", buffering=1)
-            for events in folder.glob("events.out.tfevents.*"):  # rebuilt from metrics.jsonl
+            # Ours are rebuilt from metrics.jsonl. In format version 1 they may lack the suffix.
+            ours = list(folder.glob(f"{EVENTS}{SUFFIX}")) or list(folder.glob(EVENTS))
+            for events in ours:
                 events.unlink()
-            self.board = SummaryWriter(str(folder), max_queue=1000, flush_secs=10)
+            self.board = SummaryWriter(
+                str(folder), max_queue=1000, flush_secs=10, filename_suffix=SUFFIX
+            )
             for row in rows:
                 self.plot(row)
         self.wandb = None
@@ -59,6 +49,8 @@ class Logs:
                 resume="allow",
                 config=config,
                 dir=folder,
+                # It would send the command line and the terminal's text, secrets included.
+                settings={"x_disable_meta": True, "console": "off"} if SEEN else None,
             )
 
     def thread_failed(self, failure: threading.ExceptHookArgs) -> None:

@@ -1,5 +1,6 @@
 """Flags that other settings leave without effect. They only warn, so that a sweep can go on."""
 
+from shared.errors import warn
 from shared.flags import flag
 
 # The flags, the settings under which they do nothing, and the words for those.
@@ -18,8 +19,6 @@ CASES: list[tuple[tuple[str, ...], dict[str, object], str]] = [
 
 def warn_if_changed(given: object, name: str, when: str) -> None:
     if getattr(given, name, None) != getattr(type(given), name, None):
-        from shared.logs import warn  # loads TensorBoard, which an environment's process need not
-
         warn(f"{flag(name)} has no effect {when}.")
 
 

@@ -31,7 +31,7 @@ class RunPart:
         """An error is ending the run. Returns whether the ranks were each working alone."""
         return False
 
-    def write_model(self, folder: Path) -> bool:
+    def write_model(self, folder: Path, step: int) -> bool:
         """The run is ending. Returns whether this part had a model to write."""
         return False
 

@@ -5,19 +5,21 @@ python -m shared.plot runs/* --out curves.png
 
 import json
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import tyro
 
 from shared.config import is_provenance
-from shared.errors import UserError, describe, import_extra, printable, reported, require
+from shared.errors import import_extra, printable, reported, require
 from shared.flags import Count, check_ranges, flag
 from shared.resuming import open_config
+from shared.storage.files import atomic_write, check_output, read_log
+from shared.storage.secrets import without_secrets
 
+MARK = "Plotted by plainrl"
 USUAL_METRICS = ("charts/return_last_100", "charts/episodic_return", "losses/clone_loss")
 # Runs that differ only in these flags are the same experiment.
 BOOKKEEPING = {"seed", "run_dir", "resume", "eval", "video", "save_demos", "wandb_project"}
@@ -63,16 +65,8 @@ def find_runs(paths: list[Path]) -> list[Path]:
     return list({folder.resolve(): folder for folder in folders}.values())
 
 
-def read_rows(folder: Path) -> list[dict[str, Any]]:
-    rows = []
-    for line in (folder / "metrics.jsonl").read_bytes().splitlines():
-        with suppress(ValueError):  # a run under way may have written half a line
-            rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and "step" in row]
-
-
 def settings_of(folder: Path) -> dict[str, str]:
-    config = open_config(str(folder), "the folder")
+    config = without_secrets(open_config(str(folder), "the folder"))
     words = str(config.get("command", "")).split()
     script = next((x for x in words[1:] if not x.startswith("-")), "")
     kept = {k: x for k, x in config.items() if k not in BOOKKEEPING and not is_provenance(k)}
@@ -81,7 +75,7 @@ def settings_of(folder: Path) -> dict[str, str]:
 
 
 def read_curves(args: Args) -> tuple[str, list[Curve]]:
-    logs = {folder: read_rows(folder) for folder in find_runs(args.runs)}
+    logs = {x: [row for _, row in read_log(x / "metrics.jsonl")] for x in find_runs(args.runs)}
     names = [{name for row in rows for name in row} for rows in logs.values()]
     scored = [own for own in names if own & set(USUAL_METRICS[:2])] or list(filter(None, names))
     usual = [name for name in USUAL_METRICS if scored and all(name in own for own in scored)]
@@ -133,6 +127,9 @@ def aligned(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray]:
 
 def main(args: Args) -> None:
     check_ranges(args)
+    kind = args.out.suffix.lower()[1:]
+    require(kind in ("png", "svg", "pdf"), f"--out {args.out} must end in .png, .svg or .pdf.")
+    check_output(args.out, "--out", MARK)
     figure = import_extra("matplotlib.figure", "plot").Figure((8, 5), layout="constrained")
     axes, (metric, curves) = figure.subplots(), read_curves(args)
     groups = {label: one_run_a_seed(group) for label, group in grouped(curves).items()}
@@ -155,11 +152,8 @@ def main(args: Args) -> None:
     labels = [f"{label} (n = {len(group)})".replace("$", r"\$") for label, group in groups.items()]
     figure.legend(lines, labels, loc="outside lower center", fontsize="small")
     axes.set(xlabel="step", ylabel=metric, title="Mean over seeds, shaded from least to most")
-    try:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(args.out, dpi=150)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot write --out {args.out} ({describe(error)[:200]}).") from error
+    with atomic_write(args.out) as file:
+        figure.savefig(file, format=kind, dpi=150, metadata={"Creator": MARK})
     print(f"\nPicture: {args.out}")
 
 

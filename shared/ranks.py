@@ -1,6 +1,7 @@
 """Working under torchrun. With one process, every function here is a no-op."""
 
 import os
+import socket
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shared.errors import UserError
+from shared.errors import UserError, warn
 
 T = TypeVar("T")
 
@@ -30,10 +31,27 @@ def world_size() -> int:
 
 
 def join(device: torch.device) -> None:
-    if under_torchrun() and not dist.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        # A rank may wait long for another's slowest episode.
-        dist.init_process_group(backend, timeout=timedelta(hours=6))
+    if not under_torchrun() or dist.is_initialized():
+        return
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    on_one_machine = os.environ["WORLD_SIZE"] == os.environ.get("LOCAL_WORLD_SIZE")
+    meeting = meet_on_loopback() if on_one_machine else {}
+    # A rank may wait long for another's slowest episode.
+    dist.init_process_group(backend, timeout=timedelta(hours=6), **meeting)
+
+
+def meet_on_loopback() -> dict[str, Any]:
+    """Ranks unpickle what they are sent and ask for no key, so no other machine may reach them."""
+    for library in ("GLOO", "NCCL"):
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", socket.if_indextoname(1))
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        warn("torchrun listens on all interfaces. docs/language_models.md has a safer command.")
+        return {}
+    own, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+    # Left to bind its own socket, the store would listen on all interfaces.
+    listening = socket.create_server(("127.0.0.1", port)).detach() if own == 0 else None
+    store = dist.TCPStore("127.0.0.1", port, size, own == 0, master_listen_fd=listening)
+    return {"store": store, "rank": own, "world_size": size}
 
 
 def leave() -> None:

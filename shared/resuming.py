@@ -1,10 +1,14 @@
 """Opening an earlier run's folder, for --resume, --eval or --init-from, with all its checks."""
 
 import dataclasses
+import functools
+import inspect
 import json
 import re
+import sys
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -14,11 +18,16 @@ import tyro
 
 from shared.checkpoints import CHECKPOINT, FORMAT_VERSION, NUMPY, Stateful
 from shared.config import RunFlags, as_json, is_provenance
-from shared.errors import UserError, describe, require
+from shared.errors import UserError, describe, import_user_module, require
 from shared.flags import flag, flag_types, is_remote, marked
 from shared.released.flags import IMPLIED
+from shared.storage.secrets import HIDDEN, masked, without_secrets
+from shared.tracebacks import is_users
 
 A = TypeVar("A", bound=RunFlags)
+
+NAMING_CODE = ("env", "env_wrappers", "reward", "tools", "env_kwargs", "processor_kwargs")
+UNSAFE_OPTIONS = ("trust_remote_code", "risk_my_files_and_network")
 
 # What a run writes before its first iteration has ended, beside its TensorBoard files.
 EARLY_FILES = {".lock", "config.json", CHECKPOINT, "metrics.jsonl", "transcripts.jsonl"}
@@ -39,7 +48,51 @@ def open_config(folder: str, named_by: str = "--run-dir") -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} ({describe(error)}). Repair or restore it.") from error
     require(isinstance(config, dict) and "run_id" in config, f"plainrl did not write {path}.")
+    without_secrets(config)  # one of format version 1 may hold some, which must not be shown
     return config
+
+
+def check_inherited(args: object, given: object, folder: str) -> None:
+    """What `args` took from a config.json must be whole, and be data. `given` is what was typed."""
+    for name, value in vars(args).items():
+        require(
+            HIDDEN not in str(value),
+            f"{folder} does not record the secret in {flag(name)} {without_secrets(value, name)}.\n"
+            "Give it again on the command line.",
+        )
+        typed = str(getattr(given, name, ""))
+        inherited = value if isinstance(value, list | dict) else [value]
+        for word in (x for x in inherited if name in NAMING_CODE and str(x) not in typed):
+            require(
+                is_harmless(str(word), Path(folder)),
+                f"{folder}/config.json has {word} in {flag(name)}, which may run any code.\n"
+                f"If you trust that, repeat {flag(name)} on the command line.",
+            )
+
+
+def is_harmless(name: str, folder: Path) -> bool:
+    """Whether a run folder may ask for it: the user's own code, or an installed environment."""
+    module, colon, attribute = name.rpartition(":")
+    if not colon or module == "envpool":
+        return name not in UNSAFE_OPTIONS
+    places = [Path(start, *module.split(".")).resolve() for start in [".", *sys.path]]
+    files = [file for x in places for file in (x.with_suffix(".py"), x) if file.exists()]
+    came_with_the_run = any(file.is_relative_to(folder.resolve()) for file in files)
+    if came_with_the_run or "__" in module or module.split(".")[0] in sys.stdlib_module_names:
+        return False
+    found = getattr(import_user_module(module), attribute, None)
+    if not callable(found):  # an id that the module registers
+        return True
+    is_environment = inspect.isclass(found) and {"step", "as_gymnasium"} & set(dir(found))
+    home = inspect.getmodule(found.func if isinstance(found, functools.partial) else found)
+    return bool(is_environment) or is_users(getattr(home, "__file__", ""))
+
+
+def peek(folder: str | Path) -> dict[str, Any]:
+    """A checkpoint, quickly and unchecked, or nothing. load_checkpoint says what is wrong."""
+    with suppress(Exception):
+        return dict(torch.load(Path(folder, CHECKPOINT), "cpu", weights_only=True, mmap=True))
+    return {}
 
 
 def has_type(value: Any, hint: Any) -> bool:
@@ -75,7 +128,7 @@ def read_config(args: RunFlags) -> dict[str, Any]:
     require(
         not unknown,
         f"{args.run_dir} was written by another script: this one has no {', '.join(unknown[:3])}.\n"
-        f"It was started with: {config.get('command')}",
+        f"It was started with: {masked(str(config.get('command')))}",
     )
     check_types(config, args, args.run_dir)
     return {name: x for name, x in IMPLIED.items() if name in vars(args)} | config
@@ -93,6 +146,7 @@ def with_saved_settings(given: A, argv: list[str] | None) -> A:
     if "env_kwargs" in saved:  # options add to the run's own, unless they are for another place
         stayed = is_remote(args.env) == is_remote(config["env"])
         args.env_kwargs = (saved["env_kwargs"] if stayed else {}) | vars(given)["env_kwargs"]
+    check_inherited(args, given, str(given.run_dir))
     return args
 
 
@@ -102,7 +156,7 @@ def same_env(one: Any, other: Any) -> bool:
 
 
 def check_unchanged(args: RunFlags, config: dict[str, Any], may_change: set[str]) -> None:
-    flags = as_json(args)
+    flags, config = as_json(args), without_secrets(config)
     # An environment may move to a client or back. The checkpoint verifies its name.
     moved = is_remote(flags.get("env")) != is_remote(config.get("env"))
     for name, value in flags.items():

@@ -24,12 +24,14 @@ from filelock import FileLock, Timeout
 from shared import ranks
 from shared.checkpoints import CHECKPOINT, Stateful, write_checkpoint
 from shared.config import RunFlags, make_folder, write_config
-from shared.errors import UserError, describe, import_extra, require
+from shared.errors import UserError, describe, import_extra, require, warn
 from shared.flags import marked
-from shared.logs import Logs, Progress, warn
+from shared.logs import Logs, Progress
 from shared.parts import Parts
 from shared.signals import Stoppable
 
+SAVE_SECONDS = 120  # the most that a kill can lose, beside the iteration under way
+SAVE_SHARE = 0.05  # but saving by time takes at most this share of the run
 CURRENT: ContextVar["Run | None"] = ContextVar("the run under way", default=None)
 
 
@@ -54,6 +56,7 @@ class Run(Stoppable):
         self.finished = self.position()  # as the last iteration ended
         self.update_logged = False  # whether run.log has come since the last optimiser step
         self.ended = False
+        self.save_at = time.monotonic() + SAVE_SECONDS
         self.warned_at: dict[str, float] = {}
 
     # ---- Starting ----
@@ -137,7 +140,8 @@ class Run(Stoppable):
             yield self.iteration
             self.end_iteration()
             stop, last = self.asked_to_stop(), self.iteration == self.iterations
-            if stop or last or self.iteration % self.save_every == 0:
+            overdue = any(ranks.gather(time.monotonic() > self.save_at))
+            if stop or last or overdue or self.iteration % self.save_every == 0:
                 self.save()
             if stop and not last:
                 self.end(f"Stopped and saved at step {self.step:,}. To go on: {self.how_to()}")
@@ -204,7 +208,9 @@ class Run(Stoppable):
 
     def save(self) -> None:
         """Write a checkpoint of the parts as they are now."""
+        began = time.monotonic()
         self.write(self.position(), self.parts.state() if self.iteration else {})
+        self.save_at = began + max(SAVE_SECONDS, (time.monotonic() - began) / SAVE_SHARE)
 
     def write(self, position: dict[str, Any], state: dict[str, Any]) -> None:
         content: dict[str, Any] = {"state": state}
@@ -268,7 +274,7 @@ class Run(Stoppable):
 
     def write_models(self) -> None:
         for part in self.parts.attached:
-            if part.write_model(self.folder / "model"):
+            if part.write_model(self.folder / "model", self.step):
                 self.say(f"from_pretrained loads the model from {self.folder / 'model'}")
 
     def say(self, message: str) -> None:

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 from shared.checkpoints import storable, write_checkpoint
-from shared.errors import require
+from shared.errors import UserError, require, warn
 from shared.flags import is_remote, marked
 from shared.hardware import RandomState, seed_generators
 from shared.init_from import check_action_units
 from shared.make_envs import ControlFlags, RecordingFlags, make_envs, with_defaults
 from shared.resuming import check_unchanged, load_checkpoint, read_config, restore
 from shared.run import load_trained, run_training
+from shared.storage.files import set_aside
 from shared.vector_env import VectorEnv
 
 BEST = "best.pt"
@@ -39,7 +40,7 @@ def evaluate(args: RecordingFlags, envs: VectorEnv, agent: Any) -> dict[str, flo
         if args.export:
             from shared.export import export
 
-            export(args, envs, agent)
+            export(args, envs, agent, read_config(args)["run_id"])
         result = score(args, envs, agent) | {"step": step}
         # Denoising from zero can be far worse than sampling, for a policy with several modes.
         if args.greedy and hasattr(agent, "denoise_steps") and not is_remote(args.env):
@@ -88,7 +89,12 @@ def keep_best(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, floa
     run, result = run_training(agent), score_in_training(with_defaults(args), envs, agent)
     assert run, "hand the agent to Run, as one of its parts"
     mine = {"run_id": run.config["run_id"], "step": envs.steps, "score": result["episodic_return"]}
-    best = load_checkpoint(run.folder, mine["run_id"], BEST) if (run.folder / BEST).exists() else {}
+    path, best = run.folder / BEST, {}
+    try:
+        best = load_checkpoint(run.folder, mine["run_id"], BEST) if path.exists() else {}
+    except UserError:
+        aside = set_aside(path, "best.damaged.pt")
+        warn(f"{path} is damaged or another run's. It is now {aside}, and the best starts afresh.")
     if mine["score"] >= best.get("score", -math.inf):
         state = {"agent": storable(agent.state_dict(), clone=False)}
         write_checkpoint(run.folder, mine | {"state": state}, BEST)

@@ -1,22 +1,24 @@
 """Checkpoints too large for one rank: each writes its own shards, to a folder beside checkpoint.pt.
 
-That file holds the rest of the state, with a placeholder for each sharded tensor. Any number of
-ranks can read the folder back, since torch.distributed.checkpoint cuts the tensors anew.
+That file holds the rest of the state, with a placeholder for each sharded tensor. The folder is in
+torch.distributed.checkpoint's format. We read it ourselves, since that module's reader runs any
+code in the index, which is a pickle, and looks at no checksum.
 """
 
 import functools
-import itertools
+import io
+import math
+import pickle
 import shutil
 import uuid
-import warnings
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.api import CheckpointException
 
 from shared import ranks
 from shared.errors import UserError, describe
@@ -32,51 +34,100 @@ def replaced(state: Any, replace: Callable[[Any], Any]) -> Any:
 def write_shards(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
     """All ranks call this. Returns the checkpoint's `state`, and its `shards` if there are any."""
     sharded: dict[str, Tensor] = {}
-    numbers = map(str, itertools.count())
 
     def set_aside(value: Any) -> Any:
         if not hasattr(value, "device_mesh"):
             return value
-        sharded[key := next(numbers)] = value
+        sharded[key := str(len(sharded))] = value
         return {PLACEHOLDER: key}
 
     rest = replaced(dict(sorted(state.items())), set_aside)
     if not sharded:
         return {"state": state}
     # A new folder each time, so that the last checkpoint stays whole until this one is.
-    name = ranks.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
+    path = folder / ranks.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
     try:
-        dcp.save(sharded, checkpoint_id=folder / name)
-    except CheckpointException as error:
-        shutil.rmtree(folder / name, ignore_errors=True)
-        raise UserError(
-            f"Cannot write {folder / name} ({cause(error)}). Is the disk full?"
-        ) from None
-    return {"state": rest, "shards": name}
+        dcp.save(sharded, checkpoint_id=path)
+    except dcp.CheckpointException as error:
+        shutil.rmtree(path, ignore_errors=True)
+        cause = describe(next(iter(error.failures.values()))[0])[:200]
+        raise UserError(f"Cannot write {path} ({cause}). Is the disk full?") from None
+    return {"state": rest, "shards": path.name}
 
 
-def cause(error: CheckpointException) -> str:
-    return describe(next(iter(error.failures.values()))[0])[:200]
+class Record:
+    """Stands in for every class and function that the index names, and only keeps their data."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
 
-def read_into(reader: Any, key: str, like: Tensor) -> Tensor:
-    """The saved tensor, or this rank's shard of it if `like` is sharded."""
-    target = {key: torch.empty_like(like)}
-    try:
-        with warnings.catch_warnings(action="ignore"):  # that it reads without the other ranks
-            dcp.load(target, storage_reader=reader, no_dist=True)
-    except CheckpointException as error:
-        raise UserError(f"{reader.path} is missing or damaged ({cause(error)}).") from None
-    return target[key]
+class IndexReader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return Record
+
+
+def verify(source: Path | IO[bytes]) -> None:
+    """torch.save writes checksums, and torch.load does not look at them."""
+    with zipfile.ZipFile(source) as archive:
+        if archive.testzip():
+            raise zipfile.BadZipFile("wrong checksum")
+
+
+class Shards:
+    """FSDP cuts a tensor along its first axis. Any number of ranks can read the pieces back."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @functools.cached_property
+    def pieces(self) -> dict[str, dict[int, dict[str, Any]]]:
+        """Where they are stored: by their tensor's key, and then by their first row."""
+        index = IndexReader(io.BytesIO((self.folder / ".metadata").read_bytes())).load()
+        pieces: dict[str, dict[int, dict[str, Any]]] = {}
+        for piece, place in index.state["storage_data"].items():
+            first_row = piece.state["offset"].arguments[0][0]
+            pieces.setdefault(piece.state["fqn"], {})[first_row] = place.state
+        return pieces
+
+    def load(self, place: dict[str, Any]) -> Tensor:
+        with (self.folder / Path(place["relative_path"]).name).open("rb") as file:
+            file.seek(place["offset"])
+            verify(content := io.BytesIO(file.read(place["length"])))
+        content.seek(0)
+        return torch.load(content, map_location="cpu", weights_only=True)
+
+    @torch.no_grad()
+    def read(self, key: str, like: Any) -> Tensor:
+        """The saved tensor, or this rank's shard of it if `like` is sharded."""
+        result = own = torch.empty_like(like)
+        start = 0
+        if hasattr(like, "device_mesh"):
+            own = result.to_local()  # type: ignore[attr-defined]
+            start = min(ranks.rank() * math.ceil(len(like) / ranks.world_size()), len(like))
+        try:
+            firsts = sorted(self.pieces[key])
+            first = max(row for row in firsts if row <= start)
+            wanted = [row for row in firsts if first <= row < max(start + len(own), first + 1)]
+            rows = torch.cat([self.load(self.pieces[key][row]) for row in wanted])
+            own.copy_(rows[start - first :][: len(own)].view_as(own))
+        except Exception as error:  # what a broken file raises depends on where it is broken
+            raise UserError(
+                f"{self.folder} is missing or damaged ({describe(error)[:200]}). "
+                "Restore it from a copy, or start a new run."
+            ) from None
+        return result
 
 
 def with_readers(state: Any, folder: Path) -> Any:
     """Each placeholder becomes a function, which reads its tensor given one of that shape."""
-    reader: Any = dcp.FileSystemReader(folder)
-    reader.read_metadata = functools.cache(reader.read_metadata)
+    shards = Shards(folder)
 
     def lazily(value: Any) -> Any:
         is_placeholder = type(value) is dict and PLACEHOLDER in value
-        return functools.partial(read_into, reader, value[PLACEHOLDER]) if is_placeholder else value
+        return functools.partial(shards.read, value[PLACEHOLDER]) if is_placeholder else value
 
     return replaced(state, lazily)

@@ -1,42 +1,16 @@
 """Requests to stop a run: signals, and an output that nobody reads any more."""
 
-import os
 import signal
 import sys
 import threading
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
-from typing import Any, TextIO
 
 from shared import ranks
+from shared.errors import Output
 
 # Ctrl-C and kill; then a closed terminal, and the warnings that Slurm sends before a time limit.
 ALWAYS = [signal.SIGINT, signal.SIGTERM]
 UNLESS_HANDLED = [x for x in signal.Signals if x.name in ("SIGHUP", "SIGUSR1", "SIGUSR2")]
-
-
-class Output:
-    """Stands in for stdout or stderr, and never raises: a lost line must not lose the run."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self.stream, self.reader_left = stream, False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
-
-    def write(self, text: str) -> int:
-        self.attempt(self.stream.write, text)
-        return len(text)
-
-    def flush(self) -> None:
-        self.attempt(self.stream.flush)
-
-    def attempt(self, method: Any, *arguments: str) -> None:
-        try:
-            method(*arguments)
-        except OSError as error:
-            self.reader_left = isinstance(error, BrokenPipeError)
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self.stream.fileno())
 
 
 class Stoppable:
@@ -53,7 +27,7 @@ class Stoppable:
         for number in ALWAYS + unhandled:
             stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
         for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
-            self.outputs.append(Output(stream))
+            self.outputs.append(stream if isinstance(stream, Output) else Output(stream))
             stack.enter_context(redirect(self.outputs[-1]))
             stack.callback(self.outputs[-1].flush)
 

@@ -12,6 +12,9 @@ from typing import Any
 import numpy as np
 
 from shared.errors import UserError, describe, import_extra
+from shared.storage.files import is_ours, set_aside
+
+MARK = "Filmed by plainrl"
 
 
 def choose_headless_gl() -> None:
@@ -55,7 +58,10 @@ def filming(env: Any, path: Path) -> Iterator[Callable[[], None]]:
 
     rate = env.metadata.get("render_fps") or 25
     stride, steps = max(1, round(rate / 25)), itertools.count()
-    video = ffmpeg.write_frames(str(path), (width, height), fps=rate / stride, macro_block_size=2)
+    if not is_ours(path, MARK):
+        print(f"{path} is kept as {set_aside(path, 'video.earlier.mp4')}")
+    options = {"macro_block_size": 2, "output_params": ["-metadata", f"comment={MARK}"]}
+    video = ffmpeg.write_frames(str(path), (width, height), fps=rate / stride, **options)
 
     def film() -> None:
         if next(steps) % stride == 0:

@@ -1,11 +1,18 @@
 import functools
 import os
+import signal
 
 # Otherwise torch's idle threads spin, which slows tests that run side by side many times over.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
+
+# Under nohup, or in the background, children would ignore the signals that tests send them.
+# Unlike that, a handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from shared.language.chat import Chat
-from shared.language.loading import load_weights
+from shared.language.loading import load_network
 
 RECORDED = json.loads(Path(__file__).with_name("vllm_responses.json").read_text())
 FOR_IMAGES = {"content_parts", "return_token_ids", "logit_bias"}  # read in its source, not recorded
@@ -41,7 +41,7 @@ class MockVllm(ThreadingHTTPServer):
 
     def load(self, folder):
         with LOADING:
-            return load_weights(folder, self.chat.vision, torch.float32)
+            return load_network([folder], self.chat.vision, torch.float32)
 
     def restart(self):
         self.network, self.version, self.adapters = self.load(self.model), "default", {}

@@ -24,7 +24,7 @@ from shared.language import demo
 MANUAL = (ROOT / "docs/agents.md").read_text().replace("\\\n", "")
 RECIPES = {
     agent: (script, shlex.split(flags))
-    for agent, script, flags in re.findall(r"# (\w+)\ntorchrun .*? algos/(\w+)\.py(.*)", MANUAL)
+    for agent, script, flags in re.findall(r"# (\w+)\n\S+ torchrun .*? algos/(\w+)\.py(.*)", MANUAL)
 }
 CALLS = (
     "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
@@ -83,7 +83,7 @@ def with_long_context(model):
 def test_a_recipe_fits_its_gpus(agent):
     script, flags = RECIPES[agent]
     args = tyro.cli(importlib.import_module(f"algos.{script}").Args, args=flags)
-    gpus = int(re.search(rf"# {agent}\ntorchrun --nproc-per-node (\d+)", MANUAL)[1])
+    gpus = int(re.search(rf"# {agent}\n\S+ torchrun .*?--nproc-per-node (\d+)", MANUAL)[1])
     sizes = args.max_context, args.sample_batch_size, args.micro_batch_tokens
     shape = MODELS[args.model.partition("/")[2].removesuffix("-Instruct")]
     assert args.activation_checkpointing

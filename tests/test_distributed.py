@@ -1,6 +1,8 @@
 """FSDP2 under torchrun, with two CPU processes on gloo."""
 
+import ipaddress
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,20 +11,43 @@ import psutil
 import pytest
 import torch
 import transformers as hf
-from helpers import ENVIRON, ROOT, checkpoint, rows, run_main, untimed
+from helpers import ENVIRON, ROOT, checkpoint, rows, run_main, untimed, wait_for_rows
 from torch.testing import assert_close
 from two_ranks import one_update
 
 from algos import reinforce_pp_llm as reinforce
 
 
+def launcher():
+    """The manual's command for one machine, and its environment variables."""
+    manual = (ROOT / "docs/language_models.md").read_text().replace("\\\n", "")
+    name, value, flags = re.search(r"(\w+)=(\w+) torchrun (.*?) algos/", manual).groups()
+    command = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
+    return [*command, "--nproc-per-node", "2"], ENVIRON | {name: value}
+
+
 def torchrun(script, *flags, fails=False):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    command = [*launcher, "--local-addr", "127.0.0.1", ROOT / script, *map(str, flags)]
-    done = subprocess.run(command, env=ENVIRON, capture_output=True, text=True, timeout=600)
+    command, environ = launcher()
+    command += [ROOT / script, *map(str, flags)]
+    done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=600)
     assert bool(done.returncode) == fails, done.stderr[-4000:]
     return done.stdout + done.stderr
+
+
+def test_ranks_on_one_machine_listen_on_loopback_only(tiny):
+    command, environ = launcher()
+    command += [ROOT / "algos/grpo_llm.py", "--model", tiny("qwen2"), "--iterations", "9999"]
+    command += ["--env", "toy_tasks:Chatter", "--eval-every", "0", "--run-dir", "run"]
+    with subprocess.Popen(command, env=environ, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_for_rows(process, Path("run"), 1)
+            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
+            sockets = [x for member in family for x in member.net_connections()]
+        finally:
+            process.terminate()
+    listening = [ipaddress.ip_address(x.laddr.ip) for x in sockets if x.status == "LISTEN"]
+    assert len(listening) >= 3 and all(address.is_loopback for address in listening)
+    assert checkpoint("run")["iteration"] == len(rows("run"))
 
 
 def test_two_ranks_make_the_same_update_as_one(tiny):

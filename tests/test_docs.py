@@ -37,7 +37,7 @@ def test_links_to_sections_find_their_heading():
 
 def test_every_command_parses():
     text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
-    commands = re.findall(r"(?:python|torchrun(?: --\S+ \S+)+) algos/(\w+)\.py([^`\n]*)", text)
+    commands = re.findall(r"(?:python|torchrun(?: +--\S+ \S+)+) algos/(\w+)\.py([^`\n]*)", text)
     assert len(commands) > 10
     for script, flags in commands:
         tyro.cli(

@@ -121,10 +121,10 @@ def test_the_saved_model_is_the_trained_one(tiny, kind, lora, capsys):
 @both
 def test_a_batch_with_nothing_to_learn_is_a_normal_iteration(tiny, script, monkeypatch):
     loads, load = [], loading.load_network
-    monkeypatch.setattr(loading, "load_network", lambda *a: loads.append(1) or load(*a))
+    monkeypatch.setattr(loading, "load_network", lambda *a: loads.append(a[2]) or load(*a))
     task = ["--env-kwargs", "reward=0.35", "turns=2", "--kl-coef", 0]
     run_main(script, *flags(tiny("qwen2"), *task))
-    assert len(loads) == 2  # to train and to save: no reference
+    assert loads.count(torch.float32) == 2  # to train and to save: no reference
     for row in rows("run"):
         assert row["charts/episodes"] == 12 and row["charts/episodic_return"] == pytest.approx(0.7)
         assert row["losses/grad_norm"] == 0 and row["checks/ratio_error"] < 1e-4

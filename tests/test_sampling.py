@@ -17,7 +17,7 @@ from algos import ppo_llm, reinforce_pp_llm
 from shared.errors import UserError
 from shared.language import attention, model, vllm
 from shared.language.episodes import Episode, Segment
-from shared.language.loading import load_weights
+from shared.language.loading import load_network
 from shared.language.policy import Policy
 from shared.language.sampler import TokenSampler
 
@@ -241,7 +241,7 @@ def test_a_wrong_server_is_refused_at_the_start(serve, tiny):
     import tiny_models
 
     ours, other = tiny("qwen2"), tiny_models.save("qwen2", "other", seed=5)
-    sharper = load_weights(other, False, torch.float32)  # random models are all nearly uniform
+    sharper = load_network([other], False, torch.float32)  # random models are all nearly uniform
     sharper.model.norm.weight.data *= 30
     sharper.save_pretrained(other)
     for options, more, message in [
@@ -281,6 +281,21 @@ def test_ranks_with_servers_and_sharded_checkpoints(serve):
     _, _, policy = load_language(grpo, flags[1])
     grpo.load_trained(grpo.Args(run_dir="run"), policy=policy)
     assert_close(policy.backbone, dict(written.named_parameters()), atol=0, rtol=0)
-    next(Path("run").glob("shards-*/*.distcp")).rename("aside")
-    with pytest.raises(UserError, match="missing or damaged"):
-        run_main(grpo, "--resume", "--run-dir", "run", "--iterations", 4)
+
+    def assert_refused():
+        with pytest.raises(UserError, match="missing or damaged"):
+            run_main(grpo, "--resume", "--run-dir", "run", "--iterations", 4)
+        assert Path("run/model/model.safetensors").read_bytes() == model
+
+    (shards,) = Path("run").glob("shards-*")
+    model, shard = Path("run/model/model.safetensors").read_bytes(), shards / "__0_0.distcp"
+    whole = shard.read_bytes()
+    at = whole.index(policy.backbone["model.embed_tokens.weight"][0].detach().numpy().tobytes())
+    shard.write_bytes(whole[:at] + bytes(8) + whole[at + 8 :])
+    assert_refused()
+    shard.unlink()
+    assert_refused()
+    shard.write_bytes(whole)
+    (shards / ".metadata").write_bytes(b"cos\nmkdir\n(Vran\ntR.")  # calls os.mkdir("ran")
+    assert_refused()
+    assert not Path("ran").exists()

@@ -28,7 +28,7 @@ from shared.language.episodes import Episode
 from shared.language.loading import ModelFlags
 from shared.language.policy import Policy
 from shared.language.sampler import TokenSampler
-from shared.resuming import load_checkpoint, open_config, restore
+from shared.resuming import check_inherited, load_checkpoint, open_config, restore
 from shared.text_envs.contract import CheckedEnv, Outcome, Task, checked_options
 from shared.text_envs.messages import ReplyText, text_of
 from shared.text_envs.tasks import TaskFlags, class_options, create, find_class, limits_of
@@ -94,7 +94,7 @@ class Model(TokenSampler):
         flags = ModelFlags(args.model, temperature=temperature, lora_rank=lora_rank)
         options = checked_options(config | {"tools": ()})
         chat = Chat(args.model, args.processor_kwargs, args.max_context, options)
-        policy = Policy(flags, chat, device, reference=False)
+        policy = Policy(flags, chat, device, reference=False, run_dir=args.run_dir)
         if args.run_dir:
             checkpoint = load_checkpoint(Path(args.run_dir), config["run_id"])
             require(checkpoint["state"], f"{args.run_dir} has no trained weights yet.")
@@ -176,8 +176,10 @@ def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any]]:
         require("model" in config and "max_turns" in config, f"{args.run_dir} is no language run.")
         same_task = args.env in ([], config["env"])
         saved = {name: config[name] for name in OF_MODEL + OF_TASK * same_task}
+        given = args
         args = tyro.cli(Args, args=argv, default=dataclasses.replace(args, **saved))
         args.env_kwargs = saved.get("env_kwargs", {}) | args.env_kwargs
+        check_inherited(args, given, given.run_dir or "")
     check_ranges(args)
     require(args.env, "Name the environment to play with --env, such as --env search.")
     return args, config

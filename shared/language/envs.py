@@ -21,14 +21,13 @@ import numpy as np
 
 from shared import ranks
 from shared.config import RunFlags, make_folder
-from shared.errors import EnvironmentsGone, UserError, describe, printable, require
+from shared.errors import EnvironmentsGone, UserError, describe, printable, require, warn
 from shared.flags import Adjustable, Count, Whole
 from shared.hardware import cores_per_rank
 from shared.language.episodes import Episode, Segment
 from shared.language.loading import ModelFlags, load_chat
 from shared.language.problems import ProblemFlags, checked_flags, find_problems
 from shared.language.reports import Reports, print_score, say
-from shared.logs import warn
 from shared.parts import RunPart
 from shared.run import Run
 from shared.text_envs.contract import Outcome

@@ -1,16 +1,13 @@
 """`--save-episodes`: episodes.jsonl, with a row for each episode. See docs/inspecting.md."""
 
 import itertools
-import json
-from collections.abc import Iterator
-from contextlib import suppress
+import operator
 from pathlib import Path
 from typing import Any
 
-from shared.checkpoints import atomic_write
-from shared.errors import writing
 from shared.language.chat import Chat
 from shared.language.episodes import Episode
+from shared.storage.files import append_rows, cut_log, read_log
 
 FILE = "episodes.jsonl"
 
@@ -41,24 +38,17 @@ def as_row(episode: Episode, chat: Chat, step: int, split: str) -> dict[str, Any
     }
 
 
-def read_episodes(path: Path) -> Iterator[dict[str, Any]]:
-    """Without a line that a crash left half written."""
-    with path.open("rb") as file:
-        for line in file:
-            with suppress(ValueError):
-                yield json.loads(line)
-
-
 class EpisodeLog:
     def __init__(self, folder: Path, chat: Chat, resumed_at: int | None = None) -> None:
         """A resumed run plays the iterations after its checkpoint again, so their rows go."""
         self.path, self.chat = folder / FILE, chat
-        if resumed_at is not None and self.path.exists():
-            with atomic_write(self.path) as file:
-                for row in read_episodes(self.path):
-                    if resumed_at and row["step"] <= resumed_at:
-                        file.write(json.dumps(row).encode() + b"\n")
+        if resumed_at is not None:
+            cut_log(self.path, resumed_at or -1)
 
     def write(self, episodes: list[Episode], step: int, split: str) -> None:
-        with writing(self.path), self.path.open("a") as file:
-            file.writelines(json.dumps(as_row(x, self.chat, step, split)) + "\n" for x in episodes)
+        rows = [as_row(episode, self.chat, step, split) for episode in episodes]
+        if split == "eval" and self.path.exists():  # the same command may have run before
+            played = operator.itemgetter("step", "split", "env", "problem", "text", "reward")
+            saved = {played(row) for _, row in read_log(self.path) if row["split"] == split}
+            rows = [row for row in rows if played(row) not in saved]
+        append_rows(self.path, rows)

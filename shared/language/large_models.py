@@ -22,9 +22,14 @@ def decoder_layers(network: Any) -> list[nn.Module]:
     return [m for m in network.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
 
 
-def add_lora(network: Any, rank: int) -> Any:
-    """Adapts the decoder's linear layers in place, freezes the rest, and returns peft's handle."""
+def add_lora(network: Any, rank: int, adapter: str | None) -> Any:
+    """Adapts the decoder's linear layers in place, freezes the rest, and returns peft's handle.
+
+    The adapters start as those in the folder `adapter`, or else as no change.
+    """
     peft = import_extra("peft", "lora")
+    if adapter:
+        return peft.PeftModel.from_pretrained(network, adapter, is_trainable=True).eval()
     inside = {module for layer in decoder_layers(network) for module in layer.modules()}
     targets = [
         name

@@ -1,8 +1,10 @@
 """Loading a model, and finding out by trial what it can do."""
 
-import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -12,10 +14,13 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from shared.errors import UserError, describe, import_extra, require
 from shared.flags import Adjustable, Count, Kwargs, Movable, Positive, Seconds
+from shared.hardware import fingerprint
 from shared.language.chat import Chat, adapter_base
 from shared.language.episodes import Episode
 from shared.language.kv_cache import PagedCache, Row
 from shared.language.model import LanguageModel
+from shared.resuming import peek
+from shared.storage.files import read_note, versions
 from shared.text_envs.contract import checked_options
 from shared.text_envs.messages import images_of, tidy
 
@@ -64,38 +69,67 @@ def load_chat(args: ModelFlags) -> Chat:
     )
 
 
-def load_weights(model: str, vision: bool, dtype: Any) -> Any:
-    """An adapter is merged into the model that it belongs to."""
-    loader: Any = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+@contextmanager
+def loading(model: str) -> Iterator[None]:
     try:
-        if base := adapter_base(model):
-            peft, network = import_extra("peft", "lora"), load_weights(base, vision, dtype)
-            merged = peft.PeftModel.from_pretrained(network, model).merge_and_unload()
-            return merged.requires_grad_(True)
-        network, report = loader.from_pretrained(model, dtype=dtype, output_loading_info=True)
+        yield
     except UserError:
         raise
     except Exception as error:  # each file format has its own errors
         raise UserError(f"Cannot load --model {model} ({describe(error)[:300]}).") from error
+
+
+def load_network(folders: list[str], vision: bool, dtype: Any) -> Any:
+    """A whole model on the CPU, and adapters to merge into it. A vision tower is frozen."""
+    loader: Any = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+    with loading(folders[0]):
+        network, report = loader.from_pretrained(folders[0], dtype=dtype, output_loading_info=True)
     missing = sorted(report["missing_keys"])
-    require(not missing, f"--model {model} has no weights for {', '.join(missing[:3])}.")
+    require(not missing, f"--model {folders[0]} has no weights for {', '.join(missing[:3])}.")
+    for adapter in folders[1:]:
+        with loading(adapter):
+            adapted = import_extra("peft", "lora").PeftModel.from_pretrained(network, adapter)
+            network = adapted.merge_and_unload()
+    network.requires_grad_(not vision)
+    network.get_decoder().requires_grad_(True)
+    network.get_output_embeddings().requires_grad_(True)
     return network
 
 
-def load_network(args: ModelFlags, chat: Chat, dtype: torch.dtype | str) -> Any:
-    """The model as published, on the CPU. A vision tower and its connector are frozen."""
-    network = load_weights(args.model, chat.vision, dtype)
-    if chat.vision:
-        network.requires_grad_(False)
-        network.get_decoder().requires_grad_(True)
-        network.get_output_embeddings().requires_grad_(True)
-    return network
+def find_weights(model: str, origin: str, vision: bool, dtype: Any) -> tuple[list[str], str]:
+    """The folders for load_network, and their fingerprint, which must be `origin` if there is one.
+
+    A run that has gone on since then has moved them to another folder.
+    """
+    for place in versions(model):
+        if base := adapter_base(place):
+            folders, found = find_weights(base, base_origin(place), vision, dtype)
+            with loading(place):
+                weights = import_extra("peft", "lora").load_peft_weights(place, "cpu")
+            folders.append(place)
+            found = f"{found} with {fingerprint(nn.ParameterList(weights.values()))}"
+        else:
+            folders, found = [place], fingerprint(load_network([place], vision, "auto"))
+        if origin in ("", found):
+            return folders, found
+        if len(origin) == 64 and fingerprint(load_network(folders, vision, dtype))[:64] == origin:
+            return folders, found  # format version 1 has a shorter one, of the merged weights
+    raise UserError(
+        f"{model} no longer holds the weights that this run or adapter started from.\n"
+        "Point --model, or the adapter's base_model_name_or_path, at a copy of the original."
+    )
 
 
-def fingerprint(network: nn.Module) -> str:
-    """Tells one set of starting weights from another, whatever their folder is called."""
-    samples = torch.cat([p.detach().flatten()[:64].float() for p in network.parameters()])
-    return hashlib.sha256(samples.numpy().tobytes()).hexdigest()
+def saved_policy(run_dir: str | Path) -> dict[str, Any]:
+    return peek(run_dir).get("state", {}).get("policy", {})
+
+
+def base_origin(adapter: str) -> str:
+    """The fingerprint of an adapter's base. One without a note has it in its run's checkpoint."""
+    if note := read_note(adapter):
+        return note.get("base", "")
+    is_a_runs = Path(adapter).name in ("adapter", "adapter-step-unknown")
+    return saved_policy(Path(adapter).parent).get("origin", "") if is_a_runs else ""
 
 
 @torch.no_grad()

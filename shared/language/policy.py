@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shared import ranks
-from shared.errors import require
+from shared.errors import import_extra, require, say
 from shared.hardware import compute_dtype
 from shared.language import loading
 from shared.language.chat import Chat
@@ -21,6 +21,7 @@ from shared.language.sampler import BaseSampler, TokenSampler
 from shared.language.weights import NamedOptimizerState, for_saving, shaped_like
 from shared.parts import RunPart
 from shared.run import Run
+from shared.storage.files import read_note
 
 LARGE = 250_000_000  # trained parameters, from which ranks save their own shards
 PREFILL_FACTOR = 4  # a prefill keeps no activations, so it takes this many --micro-batch-tokens
@@ -36,6 +37,7 @@ class Policy(RunPart):
         device: torch.device,
         reference: bool,
         heads: Mapping[str, Callable[[int], nn.Module]] | None = None,
+        run_dir: str | None = None,
     ) -> None:
         """Each of `heads` makes a module for hidden states of a given size. See `outputs`."""
         self.args, self.chat, self.device = args, chat, device
@@ -45,16 +47,14 @@ class Policy(RunPart):
             from shared.language.vllm import VllmSampler
 
             self.servers = VllmSampler(args, chat)  # refuses a wrong server before the long wait
-        if ranks.world_size() > 1:  # it stays as published, and on the CPU, until it is sharded
+        self.find_start(run_dir)
+        network = self.load(self.stored_as, merged=False)
+        if ranks.world_size() > 1:
             from shared.language.large_models import computing_in_float32
 
-            network = loading.load_network(args, chat, "auto")
             with computing_in_float32(network):
                 self.packs, self.sees_images = loading.probe(network, chat)
-            self.origin = loading.fingerprint(network)
         else:
-            network = loading.load_network(args, chat, torch.float32)
-            self.origin = loading.fingerprint(network)
             self.packs, self.sees_images = loading.probe(network.to(device), chat)
         if not self.packs:
             print(f"{type(network).__name__} cannot share a batch: episodes run one at a time.")
@@ -73,16 +73,15 @@ class Policy(RunPart):
         # saves casting every weight again at every token.
         casts = self.precision != torch.float32 and not self.lora
         if not self.servers and (casts or ranks.world_size() > 1):
-            self.sampling_model = self.frozen_copy()
+            self.sampling_model = self.frozen_copy(merged=False)
             if self.lora:
                 from shared.language.large_models import add_lora
 
-                self.lora = add_lora(
-                    self.sampling_model.network, self.lora.peft_config["default"].r
-                )
+                self.lora = add_lora(self.sampling_model.network, args.lora_rank or 0, self.adapter)
         chat.place = self.sampling_model.place
-        # With LoRA, the reference is the same model with its adapters switched off.
-        self.reference = self.frozen_copy() if reference and not self.lora else None
+        # With new adapters, the reference is the same model with those switched off.
+        needs_copy = reference and (self.adapter or not self.lora)
+        self.reference = self.frozen_copy(merged=True) if needs_copy else None
         self.backbone = {n: p for n, p in network.named_parameters() if p.requires_grad}
         self.trainable = self.backbone | dict(self.heads.named_parameters("heads"))
         asked = getattr(args, "shard_checkpoints", None)
@@ -90,12 +89,38 @@ class Policy(RunPart):
             sum(map(torch.numel, self.parameters())) >= LARGE if asked is None else asked
         )
 
+    def find_start(self, run_dir: str | None) -> None:
+        """Settle which weights the policy starts from: those of its run, if that has begun."""
+        args = self.args
+        if getattr(args, "resume", False) or getattr(args, "eval", False):
+            run_dir = getattr(args, "run_dir", None)
+        saved = loading.saved_policy(run_dir) if run_dir else {}
+        self.saved_origin = saved.get("origin", "")
+        # Under torchrun it stays as published, and on the CPU, until it is sharded.
+        self.stored_as = "auto" if ranks.world_size() > 1 else torch.float32
+        self.folders, self.origin = loading.find_weights(
+            args.model, self.saved_origin, self.chat.vision, self.stored_as
+        )
+        if step := read_note(self.folders[-1]).get("step"):
+            say(f"{self.folders[-1]} holds the weights of its run's step {step:,}.")
+        continues = bool(args.lora_rank) and len(self.folders) == 2
+        if continues:
+            config = import_extra("peft", "lora").PeftConfig.from_pretrained(self.folders[1])
+            same_rank = config.peft_type == "LORA" and config.r == args.lora_rank
+            continues = saved.get("continues_adapter", False) if saved else same_rank
+        self.adapter = self.folders[1] if continues else None  # that training goes on with
+
+    def load(self, dtype: Any, merged: bool) -> Any:
+        """The starting model on the CPU. Unless `merged`, without the adapter to go on with."""
+        folders = self.folders[:1] if self.adapter and not merged else self.folders
+        return loading.load_network(folders, self.chat.vision, dtype)
+
     def fit_in_memory(self) -> None:
         from shared.language import large_models
 
         args, network, sharded = self.args, self.model.network, ranks.world_size() > 1
         if args.lora_rank:
-            self.lora = large_models.add_lora(network, args.lora_rank)
+            self.lora = large_models.add_lora(network, args.lora_rank, self.adapter)
             if ranks.rank() == 0:
                 print(large_models.describe_lora(network), flush=True)
             if not sharded:
@@ -110,8 +135,8 @@ class Policy(RunPart):
         model.packs, model.sees_images = self.packs, self.sees_images
         return model
 
-    def frozen_copy(self) -> LanguageModel:
-        network = loading.load_network(self.args, self.chat, self.precision)
+    def frozen_copy(self, merged: bool) -> LanguageModel:
+        network = self.load(self.precision, merged)
         return self.wrap(network.requires_grad_(False).to(self.device))
 
     def parameters(self) -> list[Tensor]:
@@ -172,7 +197,7 @@ class Policy(RunPart):
     def reference_log_probs(self, episodes: list[Episode]) -> Tensor:
         """[N, T] under the model as it was before any training."""
         assert self.reference or self.lora, "this Policy was built without a reference"
-        with self.lora.disable_adapter() if self.lora else nullcontext():
+        with nullcontext() if self.reference else self.lora.disable_adapter():
             return self.score_all(self.reference or self.sampling_model, episodes, 1)[0]
 
     def by_name(self, scores: Tensor) -> Batch:
@@ -220,27 +245,27 @@ class Policy(RunPart):
     def state_dict(self) -> dict[str, Any]:
         tensors = self.trainable | dict(self.heads.named_buffers("heads"))
         weights = {name: for_saving(x, self.in_shards) for name, x in tensors.items()}
-        return {"origin": self.origin, "weights": weights}
+        return {"origin": self.origin, "continues_adapter": bool(self.adapter), "weights": weights}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require(
-            state["origin"] == self.origin,
+            state["origin"] in (self.origin, self.origin[:64], self.saved_origin),
             f"{self.args.model} no longer holds the weights that this run started from.\n"
             "Point --model at a copy of the original.",
         )
         for name, x in (self.trainable | dict(self.heads.named_buffers("heads"))).items():
             x.copy_(shaped_like(x, state["weights"][name]))
 
-    def write_model(self, folder: Path) -> bool:
-        self.save_pretrained(folder, adapter=folder.with_name("adapter"))
+    def write_model(self, folder: Path, step: int) -> bool:
+        self.save_pretrained(folder, folder.with_name("adapter"), step)
         return True
 
-    def save_pretrained(self, folder: Path, adapter: Path | None = None) -> None:
+    def save_pretrained(self, folder: Path, adapter: Path | None = None, step: int = 0) -> None:
         """A whole float32 model with its tokenizer, any LoRA weights merged in, and heads.pt.
 
         Those weights also go to the folder `adapter`, by themselves.
         """
         from shared.language.saving import save_policy
 
-        save_policy(self, folder, adapter)
+        save_policy(self, folder, adapter, step)

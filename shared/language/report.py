@@ -9,10 +9,11 @@ from typing import Annotated
 
 import tyro
 
-from shared.checkpoints import atomic_write
 from shared.errors import reported, require
-from shared.language.episode_log import FILE, read_episodes
+from shared.language.episode_log import FILE
+from shared.storage.files import atomic_write, check_output, read_log
 
+MARK = '<script id="data" type="application/json">{"run":'  # which only such a page holds
 SHOWN = (
     "step",
     "split",
@@ -41,7 +42,7 @@ def main(
     require(path.is_file(), f"There is no {path}. Train or evaluate with --save-episodes.")
     require(every >= 1, f"--every must be at least 1, not {every}.")
     rows = []
-    for row in read_episodes(path):
+    for _, row in read_log(path):
         require(
             isinstance(row, dict) and row.keys() >= {*SHOWN},
             f"{path} holds other rows than episodes.",
@@ -58,6 +59,7 @@ def main(
         Path(__file__).with_suffix(".html").read_text(encoding="utf-8"),
         out or path.with_name("report.html"),
     )
+    check_output(out, "--out", MARK)
     with atomic_write(out) as file:
         file.write(page.replace("EPISODES_GO_HERE", data).encode())
     print(f"{len(rows):,} episodes: open {out} in a browser.")

@@ -10,11 +10,11 @@ import torch
 from tqdm import tqdm
 
 from shared import ranks
-from shared.checkpoints import atomic_write
 from shared.errors import EnvironmentsGone, UserError
 from shared.language.episodes import Episode, episode_stats, info_stats
 from shared.language.transcripts import Transcripts
 from shared.run import CURRENT, Run
+from shared.storage.files import atomic_write
 from shared.text_envs.scheduler import DroppedEpisode, Group
 
 # Of calls, whether or not a retry then succeeded; of replaced environments; and of episodes.

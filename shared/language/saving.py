@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from shared import ranks
-from shared.checkpoints import atomic_folder
 from shared.errors import writing
+from shared.hardware import fingerprint
 from shared.language import loading
 from shared.language.weights import for_saving
+from shared.storage.files import lasting_name, publishing
 
 if TYPE_CHECKING:
     from shared.language.policy import Policy
@@ -21,17 +22,27 @@ if TYPE_CHECKING:
 
 def fresh_copy(policy: "Policy", dtype: Any) -> tuple[Any, Any]:
     """The starting model on the CPU, and peft's handle on it if the policy has adapters."""
-    network, rank = loading.load_network(policy.args, policy.chat, dtype), policy.args.lora_rank
+    network, rank = policy.load(dtype, merged=False), policy.args.lora_rank
     if not rank:
         return network, None
     from shared.language.large_models import add_lora
 
     with torch.random.fork_rng([]):  # new adapters draw random numbers
-        lora = add_lora(network, rank)
-    base = Path(policy.args.model)
-    name = str(base.absolute()) if base.exists() else policy.args.model
-    lora.peft_config["default"].base_model_name_or_path = name
-    return network, lora
+        return network, add_lora(network, rank, policy.adapter)
+
+
+def base_for_adapter(policy: "Policy", folder: Path) -> tuple[str, str]:
+    """The name and fingerprint of a whole model, which peft can load an adapter onto."""
+    base, origin = Path(policy.folders[0]), policy.origin.partition(" with ")[0]
+    if len(policy.folders) > 1 and not policy.adapter:  # it began with other adapters merged in
+        base, network = folder.with_name("base"), policy.load(policy.stored_as, merged=True)
+        origin = fingerprint(network)
+        with publishing(base, step=0) as draft:
+            network.save_pretrained(draft)
+            policy.chat.processor.save_pretrained(draft)
+    lasting = base.with_name(lasting_name(base)) if base.exists() and base.name else base
+    base = lasting if lasting.is_symlink() else base
+    return str(base.absolute()) if base.exists() else policy.folders[0], origin
 
 
 def trained_weights(policy: "Policy") -> Iterator[tuple[str, Tensor]]:
@@ -39,7 +50,7 @@ def trained_weights(policy: "Policy") -> Iterator[tuple[str, Tensor]]:
     return ((name, for_saving(weight)) for name, weight in policy.backbone.items())
 
 
-def save_policy(policy: "Policy", folder: Path, adapter: Path | None) -> None:
+def save_policy(policy: "Policy", folder: Path, adapter: Path | None, step: int) -> None:
     heads = {f"heads.{name}": for_saving(x) for name, x in policy.heads.state_dict().items()}
     weights = trained_weights(policy)
     with ExitStack() as stack:
@@ -47,7 +58,11 @@ def save_policy(policy: "Policy", folder: Path, adapter: Path | None) -> None:
         if ranks.rank() > 0:
             return
         is_sharded = ranks.world_size() > 1
-        network, lora = fresh_copy(policy, "auto" if is_sharded else torch.float32)
+        # They may have been moved or changed since the start.
+        start = policy.args.model, policy.origin, policy.chat.vision, policy.stored_as
+        policy.folders = loading.find_weights(*start)[0]
+        policy.adapter = policy.adapter and policy.folders[1]
+        network, lora = fresh_copy(policy, policy.stored_as)
         if is_sharded:  # no rank need hold the whole of it in float32
             from shared.language.large_models import on_disk
 
@@ -60,9 +75,11 @@ def save_policy(policy: "Policy", folder: Path, adapter: Path | None) -> None:
             network.get_parameter(name).data.copy_(values)
 
         if lora and adapter:
-            with atomic_folder(adapter) as draft:
+            base, origin = base_for_adapter(policy, adapter)
+            lora.peft_config["default"].base_model_name_or_path = base
+            with publishing(adapter, step=step, base=origin) as draft:
                 lora.save_pretrained(draft, save_embedding_layers=False)
-        with atomic_folder(folder) as draft:
+        with publishing(folder, step=step) as draft:
             (lora.merge_and_unload() if lora else network).save_pretrained(
                 draft, max_shard_size="5GB"
             )

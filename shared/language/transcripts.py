@@ -1,13 +1,12 @@
 """Sample episodes for people to read: in transcripts.jsonl, in TensorBoard and in the terminal."""
 
-import json
 import textwrap
 from pathlib import Path
 from typing import Any
 
-from shared.errors import printable, writing
+from shared.errors import printable
 from shared.language.episodes import Episode
-from shared.logs import cut_log
+from shared.storage.files import append_rows, cut_log, read_log
 
 
 def as_lines(row: dict[str, Any], limit: int) -> str:
@@ -23,7 +22,8 @@ def as_lines(row: dict[str, Any], limit: int) -> str:
 class Transcripts:
     def __init__(self, folder: Path, board: Any, step: int) -> None:
         self.path, self.board = folder / "transcripts.jsonl", board
-        for row in cut_log(self.path, step):
+        cut_log(self.path, step)
+        for _, row in read_log(self.path):
             self.plot(row)
 
     def plot(self, row: dict[str, Any]) -> None:
@@ -36,8 +36,6 @@ class Transcripts:
             messages = [{"role": role, "content": text} for role, text in episode.transcript]
             outcome = {"env": episode.env, "reward": episode.reward, "ending": episode.ending}
             rows.append({"step": step, "pick": pick, **outcome, "messages": messages})
-        with writing(self.path), self.path.open("a") as file:
-            for row in rows:
-                file.write(json.dumps(row) + "\n")
-                self.plot(row)
+            self.plot(rows[-1])
+        append_rows(self.path, rows)
         return as_lines(rows[0], 200)

@@ -15,15 +15,13 @@ import torch
 from torch import Tensor
 
 from shared import ranks
-from shared.checkpoints import atomic_folder
-from shared.errors import EnvironmentsGone, UserError, require
+from shared.errors import EnvironmentsGone, UserError, require, warn, writing
 from shared.language import saving
 from shared.language.chat import Chat
 from shared.language.episodes import Episode, Reply
 from shared.language.loading import ModelFlags
 from shared.language.sampler import BaseSampler
 from shared.language.vllm_server import HOW_TO_SERVE, PREFIX, ServerFailure, VllmServer, Weights
-from shared.logs import warn
 from shared.run import Run
 from shared.text_envs.messages import tidy
 
@@ -86,11 +84,11 @@ class VllmSampler(BaseSampler):
             if leads:
                 self.copy[0].get_parameter(name).data.copy_(values)
         if leads:
-            with atomic_folder(new.folder) as draft:
-                (self.copy[1] or self.copy[0]).save_pretrained(draft)
+            with writing(new.folder, Exception):
+                (self.copy[1] or self.copy[0]).save_pretrained(new.folder)
         self.history.append(ranks.gather(new)[0])  # which waits until the folder is whole
         self.send_weights(new, is_first=len(self.history) == 1)
-        for old in self.home.iterdir() if leads else ():
+        for old in self.home.glob(f"{PREFIX}*") if leads else ():
             if old.name not in [x.name for x in self.history[-2:]]:
                 shutil.rmtree(old)
 

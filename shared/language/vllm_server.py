@@ -1,8 +1,11 @@
 """One `vllm serve` process, over HTTP: giving it weights, and asking it for tokens."""
 
+import base64
 import json
+import re
 import threading
 import urllib.error
+import urllib.parse
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
@@ -31,6 +34,11 @@ class VllmServer:
     def __init__(self, url: str, timeout: float) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         require(self.url.startswith(("http://", "https://")), f"{url} is no http(s) address.")
+        self.headers = {"Content-Type": "application/json"}
+        if login := re.search(r"(?<=://)([^/]*)@", self.url):  # for a proxy in front of it
+            self.url = self.url.replace(login[0], "", 1)
+            encoded = base64.b64encode(urllib.parse.unquote_to_bytes(login[1])).decode()
+            self.headers["Authorization"] = f"Basic {encoded}"
         self.timeout, self.model = timeout, ""
         self.holds: Weights | None = None  # as far as we know
         self.loading = threading.Lock()
@@ -39,9 +47,7 @@ class VllmServer:
     def call(self, path: str, body: Any = None) -> Any:
         """A GET, or with a body a POST."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self.url + path, data, self.headers)
         try:
             with DIRECT.open(request, timeout=self.timeout) as response:
                 is_json = response.headers.get_content_type() == "application/json"

@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, PI05Config, PI05ForConditionalGeneration
 from transformers.utils import cached_file, logging
 
-from shared.checkpoints import atomic_folder
 from shared.errors import UserError, describe, require
+from shared.hardware import fingerprint
 from shared.pi05.inputs import Processor
+from shared.storage.files import publishing, versions
 
 LEROBOT_TOKENIZER = "google/paligemma-3b-pt-224"  # its checkpoints hold none
 LEROBOT_SETTINGS = ["chunk_size", "max_action_dim", "num_inference_steps"]
@@ -114,9 +115,21 @@ def load_network(model: str) -> PI05ForConditionalGeneration:
     return network.eval()
 
 
-def save_model(network: PI05ForConditionalGeneration, processor: Processor, folder: Path) -> None:
+def load_original(model: str, origin: str) -> PI05ForConditionalGeneration:
+    """The weights with that fingerprint, if any. A run that has gone on since has moved them."""
+    for network in map(load_network, versions(model)):
+        if fingerprint(network).startswith(origin):
+            return network
+    raise UserError(
+        f"{model} no longer holds the weights that this run started from. Point --model at a copy."
+    )
+
+
+def save_model(
+    network: PI05ForConditionalGeneration, processor: Processor, folder: Path, step: int = 0
+) -> None:
     statistics = processor.state.statistics | processor.actions.statistics
-    with atomic_folder(folder) as draft:
+    with publishing(folder, step=step) as draft:
         network.save_pretrained(draft)
         processor.tokenizer.save_pretrained(draft)
         (draft / "processor_config.json").write_text(json.dumps(statistics, indent=2) + "\n")

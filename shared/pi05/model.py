@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from shared.buffers import Batch
 from shared.errors import require
-from shared.language.loading import fingerprint
+from shared.hardware import fingerprint
 from shared.pi05.inputs import pixel_values
 
 EXPERT_PARTS = ("embed_action_time", "model.dit", "action_out_proj")
@@ -92,7 +92,7 @@ class Backbone:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require(
-            state["origin"] == self.origin,
+            self.origin.startswith(state["origin"]),
             "--model no longer holds the weights that this run started from. Point it at a copy.",
         )
 

@@ -19,6 +19,7 @@ from shared.pi05 import files
 from shared.pi05.model import Backbone, Expert
 from shared.remote.plugrl import Observation
 from shared.remote.remote_env import RemoteEnv
+from shared.resuming import peek
 from shared.run import Run
 
 LOSS_GROWTH, CLIPPED_SHARE = 10, 0.9  # beyond which we warn of a collapse
@@ -76,7 +77,9 @@ class Pi05:
             f"The statistics cover more than the model's {config.max_action_dim} action values.",
         )
         self.processor.state_width = config.max_action_dim * getattr(args, "pad_state", False)
-        network = files.load_network(args.model)
+        saved = peek(args.run_dir) if args.run_dir and (args.resume or args.eval) else {}
+        origin = saved.get("state", {}).get("backbone", {}).get("origin", "")
+        network = files.load_original(args.model, origin)
         precision = compute_dtype(args.precision, device)
         if device.type == "cuda" and precision != torch.float32:
             torch.set_float32_matmul_precision("high")  # TF32, for the float32 expert
@@ -84,11 +87,11 @@ class Pi05:
         self.expert = Expert(network)
         network.to(device)
 
-    def save_pretrained(self, folder: Path) -> None:
+    def save_pretrained(self, folder: Path, step: int = 0) -> None:
         """The trained expert on the backbone as it was loaded, before any rounding to bf16."""
-        network = files.load_network(self.source)
+        network = files.load_original(self.source, self.backbone.origin)
         Expert(network).load_state_dict(self.expert.state_dict())
-        files.save_model(network, self.processor, folder)
+        files.save_model(network, self.processor, folder, step)
 
 
 class Robots(RunPart):
@@ -175,8 +178,8 @@ class Robots(RunPart):
             )
         return self.remote.end_iteration()
 
-    def write_model(self, folder: Path) -> bool:
-        self.model.save_pretrained(folder)
+    def write_model(self, folder: Path, step: int) -> bool:
+        self.model.save_pretrained(folder, step)
         return True
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,10 +6,9 @@ from operator import attrgetter
 from typing import Any
 
 from shared import ranks
-from shared.errors import describe, require
+from shared.errors import describe, require, warn
 from shared.language.episodes import Episode
 from shared.language.reports import COUNTS
-from shared.logs import warn
 from shared.released.sampling import Sampler
 from shared.text_envs import scheduler
 from shared.text_envs.contract import Outcome

@@ -18,6 +18,7 @@ from shared.errors import UserError, printable, require
 from shared.flags import flag
 from shared.remote.sockets import KEY_VARIABLE, address, dial, parse_address, shared_key
 from shared.remote.wire import BadMessage, expect, field, unpack
+from shared.storage.secrets import without_secrets
 from shared.text_envs.tasks import LIMITS, data_identity
 from shared.text_envs.threads import HostingFlags
 from shared.text_envs.workers import WorkerEnv
@@ -139,7 +140,7 @@ def greet_servers(args: HostingFlags, rank: int, world: int) -> tuple[list[Serve
     turn = 0  # of the rank that gets the next worker
     for server, hello in hellos.items():
         options = json.loads(hello["options"])
-        for key, value in args.env_kwargs.items():
+        for key, value in without_secrets(args.env_kwargs).items():
             require(
                 key in options and options[key] == value,
                 f"{server.name} was not started with {key}={value}. Give it the same --env-kwargs.",

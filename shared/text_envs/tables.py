@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from shared.errors import UserError, describe, import_extra, require
+from shared.storage.files import read_log
 
+SAVED_EPISODES = re.compile(rb'\{"step": \d+, "split": "\w+", "env": ')  # how a run's log begins
 Records = Iterator[tuple[str, Any]]  # where in the file, and what stands there
 
 
@@ -139,6 +141,8 @@ def file_records(path: Path, expected: tuple[str, ...]) -> Records:
         raw = gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
+    if SAVED_EPISODES.match(raw) and path.suffix == ".jsonl":  # a crash may have torn a line
+        return ((f"line {number}", row) for number, row in read_log(path))
     if raw.startswith(b"PAR1"):
         return parquet_records(path, raw)
     text, suffix = decode(raw, path), Path(path.name.lower().removesuffix(".gz")).suffix

@@ -14,6 +14,7 @@ import tyro
 
 from shared.errors import UserError, import_user_module, require
 from shared.flags import Kwargs, Movable
+from shared.storage.secrets import without_secrets
 from shared.text_envs.contract import Task
 
 LIMITS = {"max_new_tokens": 256, "max_turns": 8}  # where neither a flag nor the task says
@@ -177,7 +178,7 @@ def catalogue(args: TaskFlags) -> dict[str, Any]:
         held_out = not args.data or all("split" in option_names(x) for x in classes.values())
     return {
         "limits": {name: limits_of(env_class) for name, env_class in classes.items()},
-        "options": json.dumps(args.env_kwargs, sort_keys=True),
+        "options": json.dumps(without_secrets(args.env_kwargs), sort_keys=True),
         "data": data_identity(args.data),
         "eval_data": data_identity(args.eval_data),
         "held_out": held_out,
