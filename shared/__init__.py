@@ -14,11 +14,5 @@ A language script  language/episodes.py: an episode's tokens and turns, and the 
                    text_envs/contract.py: what a text environment must do
 
 The rest is imported by those, or when a flag asks for it: remote/ for --env remote, pi05/ for
-the pi0.5 scripts, and released/ for programs that use an earlier release's names.
+the pi0.5 scripts.
 """
-
-import sys
-
-from shared.released import Finder
-
-sys.meta_path.insert(0, Finder())

@@ -86,13 +86,7 @@ def flag_types(args: object) -> dict[str, Any]:
 
 def marked(args: object, mark: str) -> set[str]:
     """The names of the flags that are "adjustable", "per call" or a "path"."""
-    types = flag_types(args)
-    names = {name for name, hint in types.items() if mark in marks(hint)}
-    if "per call" not in marks(types.get("resume")):  # a script copied from version 1 marks none
-        from shared.released.flags import MARKED
-
-        names |= MARKED[mark] & types.keys()
-    return names
+    return {name for name, hint in flag_types(args).items() if mark in marks(hint)}
 
 
 def check_ranges(args: object) -> None:

@@ -20,7 +20,6 @@ from shared.checkpoints import CHECKPOINT, FORMAT_VERSION, NUMPY, Stateful
 from shared.config import RunFlags, as_json, is_provenance
 from shared.errors import UserError, describe, import_user_module, require
 from shared.flags import flag, flag_types, is_remote, marked
-from shared.released.flags import IMPLIED
 from shared.storage.secrets import HIDDEN, masked, without_secrets
 from shared.tracebacks import is_users
 
@@ -28,6 +27,12 @@ A = TypeVar("A", bound=RunFlags)
 
 NAMING_CODE = ("env", "env_wrappers", "reward", "tools", "env_kwargs", "processor_kwargs")
 UNSAFE_OPTIONS = ("trust_remote_code", "risk_my_files_and_network")
+
+
+# What a run did where its config.json has no such flag.
+IMPLIED = {"depth": 2, "ema_decay": 0.0, "holdout": 0.0, "whole_chunk": False, "weight_decay": 0.0}
+IMPLIED |= {"refresh_advantages": False, "bound_coef": 0.0, "exploration": 0.0}
+IMPLIED |= {"relative_ratio": False, "advantage_shift": 0.0}
 
 # What a run writes before its first iteration has ended, beside its TensorBoard files.
 EARLY_FILES = {".lock", "config.json", CHECKPOINT, "metrics.jsonl", "transcripts.jsonl"}

@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 from shared.language.sampler import TokenSampler
-from shared.released.flags import IMPLIED
+from shared.resuming import IMPLIED
 
 RELEASE = "0f7fe72"  # format version 1
 LONGER = {"clone": ("--total-steps", 400), "llm": ("--iterations", 4), "": ("--total-steps", 192)}
