@@ -9,41 +9,42 @@ from contextlib import suppress
 
 import psutil
 
-from shared.text_envs.subprocesses import ProcessDied, Subprocesses
+from shared.processes import ChildDied, Children
 
 CPU_SECONDS, MEMORY = 4, 2**29  # for one comparison; a tower of powers would take any amount
 
 
-def verify(expected: str, given: str) -> bool:
-    import math_verify
+class Checker:
+    """Lives in a child process, which the limits kill."""
 
-    def parse(latex: str) -> list:
-        only_latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-        once = {"extraction_mode": "first_match", "parsing_timeout": None}
-        return math_verify.parse(f"\\boxed{{{latex}}}", only_latex, **once)
+    def __init__(self) -> None:
+        logging.getLogger("math_verify").setLevel(logging.CRITICAL)
+        self.verify(r"\frac{1}{2}", "x")  # the parser loads on first use
+        limit = psutil.Process().memory_info().vms + MEMORY
+        with suppress(ValueError):  # macOS has no such limit
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
-    # Not its own time limits, which cannot interrupt one long multiplication. This one kills.
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-    equal = math_verify.verify(parse(expected), parse(given), timeout_seconds=None)
-    signal.setitimer(signal.ITIMER_PROF, 0)
-    return bool(equal)
+    def verify(self, expected: str, given: str) -> bool:
+        import math_verify
+
+        def parse(latex: str) -> list:
+            only_latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+            once = {"extraction_mode": "first_match", "parsing_timeout": None}
+            return math_verify.parse(f"\\boxed{{{latex}}}", only_latex, **once)
+
+        # Not its own time limits, which cannot interrupt one long multiplication. This one kills.
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        equal = math_verify.verify(parse(expected), parse(given), timeout_seconds=None)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        return bool(equal)
 
 
-def prepare() -> None:
-    import math_verify
-
-    logging.getLogger(math_verify.__name__).setLevel(logging.CRITICAL)
-    verify(r"\frac{1}{2}", "x")  # the parser loads on first use
-    with suppress(ValueError):  # macOS has no such limit
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY,) * 2)
-
-
-CHECKERS = Subprocesses(min(os.cpu_count() or 1, 4), prepare)
+CHECKERS = Children(min(os.cpu_count() or 1, 4), Checker)
 
 
 @functools.lru_cache(maxsize=4096)
 def same_value(expected: str, given: str) -> bool:
     try:
-        return CHECKERS.call(functools.partial(verify, expected, given))
-    except ProcessDied:
+        return CHECKERS.call("verify", expected, given)
+    except ChildDied:
         return False

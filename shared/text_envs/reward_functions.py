@@ -10,11 +10,11 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from shared.errors import UserError, describe, require
+from shared.processes import Children
 from shared.text_envs.messages import ReplyText, check_reward
 from shared.text_envs.rewards import matches_answer
 from shared.text_envs.rows import chat_of, fields_of
 from shared.text_envs.signal_use import noting_signals
-from shared.text_envs.subprocesses import Subprocesses
 from shared.text_envs.tables import Row
 from shared.text_envs.tasks import find
 
@@ -64,7 +64,7 @@ class RewardFunction:
         self.by_name = trl_arguments if self.is_batched else None
         if "solution_str" in self.signature.parameters:
             self.by_name = verl_arguments
-        self.processes = Subprocesses(MOST_PROCESSES, functools.partial(load_in_process, path))
+        self.processes = Children(MOST_PROCESSES, RewardInProcess, path)
         self.needs_main_thread = False
         self.loop: asyncio.AbstractEventLoop | None = None  # in such a process, on that thread
 
@@ -110,24 +110,21 @@ class RewardFunction:
             if not uses:
                 return result
             self.needs_main_thread = True
-        return self.processes.call(functools.partial(call_in_process, self.path, reply, row))
+        return self.processes.call("score", reply, row)
 
 
-IN_PROCESS: dict[str, RewardFunction] = {}
+class RewardInProcess(RewardFunction):
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.loop = asyncio.new_event_loop()
 
+    def score(self, reply: ReplyText, row: Row) -> Any:
+        try:
+            return self.call_here(reply, row)
+        except UserError as error:
+            from shared.tracebacks import users_frames
 
-def load_in_process(path: str) -> None:
-    IN_PROCESS[path] = RewardFunction(path)
-    IN_PROCESS[path].loop = asyncio.new_event_loop()
-
-
-def call_in_process(path: str, reply: ReplyText, row: Row) -> Any:
-    try:
-        return IN_PROCESS[path].call_here(reply, row)
-    except UserError as error:
-        from shared.tracebacks import users_frames
-
-        raise UserError(f"{error}\n{users_frames(error)}".strip()) from None
+            raise UserError(f"{error}\n{users_frames(error)}".strip()) from None
 
 
 def is_number(value: Any) -> bool:
