@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, load_language, rows, run_main
 from pretend_gpu import GPU, PretendGpu, on_gpu
-from small_runs import FLAGS, run
+from small_runs import FLAGS, RECORDED, run
 from user_envs import Worlds
 
 from algos import grpo_llm, ppo_mujoco
@@ -37,7 +37,7 @@ def worlds(num_envs):
 
 @pytest.fixture
 def gpu(monkeypatch, tiny):
-    shutil.copytree(ROOT / "tests/released_runs", ".", dirs_exist_ok=True)
+    shutil.copytree(RECORDED / "inputs", ".", dirs_exist_ok=True)
     shutil.copytree(tiny("qwen2_5_vl"), "vision")
     Path("a.jsonl").write_text(json.dumps({"question": "a", "answer": "b"}))
     monkeypatch.setattr(hardware, "choose_device", lambda name: GPU)

@@ -1,47 +1,180 @@
-"""The two promises to each release: its programs keep working, and its run folders open whole."""
+"""What a release is promised: its run folders open whole, copies of its scripts keep running, its
+settings give its weights, and its flags, public names and commands stay."""
 
 import ast
+import functools
+import html
 import importlib
 import importlib.util
 import inspect
 import json
 import os
 import re
+import runpy
+import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+import tyro
 from helpers import ROOT, checkpoint, rows, untimed
-from small_runs import FLAGS, run
+from small_runs import EVERY_RUN, MODELS, RECORDED, RUNS, run, script_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
-from shared.language.sampler import TokenSampler
-from shared.resuming import IMPLIED
+import algos
+from shared.cli import parse_args
 
-RELEASE = "0f7fe72"  # format version 1
-LONGER = {"clone": ("--total-steps", 400), "llm": ("--iterations", 4), "": ("--total-steps", 192)}
-MAIN = ["ppo_mujoco", "fpo", "dppo", "grpo_llm", "reinforce_pp_llm"]
-every_script = pytest.mark.parametrize("name", FLAGS)
+pytestmark = pytest.mark.filterwarnings("ignore:.* found in sys.modules")  # runpy's
+
+RELEASES = ["0f7fe72", "2737d59"]
+LATEST = RELEASES[-1]
+FOLDERS = [f"{x}/{path.name}" for x in RELEASES for path in sorted((RECORDED / x).iterdir())]
+SCRIPTS = [name for name in RUNS if name == script_of(name)]
+# Two ranks draw other episodes than one does, and a new run on an adapter need not merge it.
+REPEATED = [x for x in EVERY_RUN if x not in ("ppo_llm-shards", "grpo_llm-second_stage")]
+
+
+def lay_out(release):
+    """A release's runs, with the models and data that they name, in the test's own folder."""
+    for folder in ("inputs", release):
+        shutil.copytree(RECORDED / folder, ".", dirs_exist_ok=True)
+
+
+def config_of(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def open_run(folder):
+    release, name = folder.split("/")
+    lay_out(release)
+    if config_of(name).get("lora_rank"):
+        pytest.importorskip("peft", reason="needs the lora extra")
+    return name
+
+
+def todays_script(name):
+    return importlib.import_module(f"algos.{script_of(name)}")
 
 
 @pytest.fixture(autouse=True)
-def recorded_runs(scratch_folder):
-    shutil.copytree(ROOT / "tests/released_runs", ".", dirs_exist_ok=True)
+def forget_the_reward_module():
+    """Other tests have a my_reward.py of their own."""
+    sys.modules.pop("my_reward", None)
+    yield
+    sys.modules.pop("my_reward", None)
 
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
-    """A checkout of the release."""
+    """A checkout of the latest release."""
     folder = tmp_path_factory.mktemp("release")
-    archive = ["git", "-C", ROOT, "archive", "-o", folder / "release.tar", RELEASE]
+    archive = ["git", "-C", ROOT, "archive", "-o", folder / "release.tar", LATEST]
     if not shutil.which("git") or subprocess.run(archive, capture_output=True).returncode:
-        pytest.skip(f"needs a git history that holds {RELEASE}")
+        pytest.skip(f"needs a git history that holds {LATEST}")
     shutil.unpack_archive(folder / "release.tar", folder)
     return folder
+
+
+@functools.cache
+def copied_script(release, name):
+    """The release's script, importing today's shared/."""
+    name = script_of(name)
+    spec = importlib.util.spec_from_file_location(f"copied_{name}", release / f"algos/{name}.py")
+    sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
+    trainers = ("ppo_mujoco", "fpo", "dppo") if name == "clone" else ()  # it imports their networks
+    with mock.patch.dict(vars(algos), {x: copied_script(release, x) for x in trainers}):
+        spec.loader.exec_module(script)
+    return script
+
+
+# ---- Run folders ----
+
+
+def score(script, capsys, *flags):
+    capsys.readouterr()
+    run(script, "--eval", *flags)
+    return json.loads(re.search(r"^\{.*\}", capsys.readouterr().out, re.MULTILINE)[0])
+
+
+def check_evaluation(script, name, capsys):
+    """The scores are those that the release logged, as far as another machine's rounding allows."""
+    result, last = score(script, capsys, "--run-dir", name), rows(name)[-1]
+    assert result["step"] == checkpoint(name)["step"]
+    assert result["loss"] > 0 if name.startswith("clone_llm") else result["episodes"] > 1
+    if "eval/episodic_return" in last:
+        assert result["episodic_return"] == pytest.approx(last["eval/episodic_return"], rel=1e-3)
+    if name == "clone_llm":
+        assert result["loss"] == pytest.approx(last["losses/held_out_loss"], rel=1e-5)
+    if Path(name, "best.pt").exists():
+        best = torch.load(Path(name, "best.pt"), weights_only=True)
+        result = score(script, capsys, "--run-dir", name, "--best")
+        assert result["step"] == best["step"]
+        assert result["episodic_return"] == pytest.approx(best["score"], rel=1e-3)
+
+
+def check_resume(script, name):
+    logs = {path.name: rows(name, path.name) for path in Path(name).glob("*.jsonl")}
+    saved, length = checkpoint(name), "iterations" if "llm" in name else "total_steps"
+    twice = ("--" + length.replace("_", "-"), 2 * config_of(name)[length])
+    run(script, "--resume", "--run-dir", name, *twice)
+    for log, before in logs.items():
+        after = rows(name, log)
+        assert after[: len(before)] == before and len(after) > len(before)
+    assert rows(name)[-1].keys() >= {key for key in logs["metrics.jsonl"][-1] if "losses" in key}
+    assert checkpoint(name)["iteration"] == len(rows(name)) == 2 * saved["iteration"]
+    assert checkpoint(name)["state"].keys() >= saved["state"].keys()
+    plotted = EventAccumulator(name).Reload().Scalars("charts/SPS")
+    assert [event.step for event in plotted] == [row["step"] for row in rows(name)]
+
+
+def test_the_latest_release_is_recorded_whole_and_names_no_machine(release):
+    assert {path.name for path in (RECORDED / LATEST).iterdir()} == set(RUNS)
+    assert {path.stem for path in (release / "algos").glob("[a-z]*.py")} == set(SCRIPTS)
+    for pattern in ("*/best.pt", "*/shards-*/.metadata", "*/episodes.jsonl", *MODELS):
+        assert any((RECORDED / LATEST).glob(pattern)), pattern
+    for path in filter(Path.is_file, RECORDED.rglob("*")):
+        assert not re.search(rb"/(tmp|home|root|work|Users)/", path.read_bytes()), path
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_released_run_is_evaluated_and_resumed(folder, capsys):
+    name = open_run(folder)
+    check_evaluation(todays_script(name), name, capsys)
+    check_resume(todays_script(name), name)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_copied_script_evaluates_and_resumes_its_run(release, name, capsys):
+    open_run(f"{LATEST}/{name}")
+    check_evaluation(copied_script(release, name), name, capsys)
+    check_resume(copied_script(release, name), name)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_released_model_or_adapter_scores_as_its_run_did(model, capsys):
+    name = open_run(f"{LATEST}/{Path(model).parent}")
+    flags = ["--model", model, "--env", "toy_tasks:Chatter", "--eval-episodes", 3]
+    result = score(todays_script(name), capsys, *flags)
+    assert result["episodic_return"] == pytest.approx(rows(name)[-1]["eval/episodic_return"])
+
+
+@pytest.mark.parametrize("trainer", ["fpo", "dppo"])
+@pytest.mark.parametrize("version", RELEASES)
+def test_a_released_clone_is_fine_tuned(version, trainer):
+    lay_out(version)
+    flags = [*RUNS[f"{trainer}-tuned"].split(), "--critic-warmup", 3]  # only the critic learns
+    run(todays_script(trainer), *flags, "--run-dir", "new")
+    ours, theirs = (checkpoint(folder)["state"]["agent"] for folder in ("new", "clone"))
+    policy = [key for key in theirs if key.startswith("actor.")]
+    assert policy and all(torch.equal(ours[key], theirs[key]) for key in policy)
+
+
+# ---- Weights and metrics ----
 
 
 @pytest.fixture(scope="session")
@@ -49,148 +182,193 @@ def rerun(release, tmp_path_factory):
     """The small runs as the release makes them on this machine, whose rounding is its own."""
     pytest.importorskip("peft", reason="needs the lora extra")
     folder = tmp_path_factory.mktemp("rerun")
-    path = os.pathsep.join(str(release / part) for part in (".", "tests", "benchmarks"))
-    command = [sys.executable, "-P", ROOT / "tests/small_runs.py"]
+    path = os.pathsep.join([str(release), str(release / "tests")])
+    command = [sys.executable, "-P", ROOT / "tests/small_runs.py", *REPEATED]
     subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": path}, check=True)
     return folder
 
 
-def released_script(release, name):
-    """It imports today's shared/."""
-    spec = importlib.util.spec_from_file_location(f"released_{name}", release / f"algos/{name}.py")
-    sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
-    return script
+def as_flags(settings):
+    """The command line that gives these values."""
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        elif isinstance(value, list):
+            yield from (f"--{flag}", *value)
+        else:
+            yield from (f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value))
 
 
-def evaluate_and_resume(script, name, capsys):
-    if name == "grpo_llm":
-        pytest.importorskip("peft", reason="needs the lora extra")
-    longer = next(flags for ending, flags in LONGER.items() if name.endswith(ending))
-    logs = {path.name: rows(name, path.name) for path in Path(name).glob("*.jsonl")}
-    saved = checkpoint(name)
+def settings_of(folder):
+    """Every flag of the script that wrote it, since config.json holds them all."""
+    provenance = r"run_id|command|git_commit|script_sha256|\w+_version"
+    return {name: x for name, x in config_of(folder).items() if not re.fullmatch(provenance, name)}
 
-    run(script, "--eval", "--run-dir", name)
-    score = json.loads(re.search(r"\{.*\}", capsys.readouterr().out)[0])
-    assert score["step"] == saved["step"] and score["episodes"] > 1
+
+@pytest.mark.parametrize("which", ["today", "copied"])
+@pytest.mark.parametrize("name", REPEATED)
+def test_the_releases_settings_give_its_weights_and_metrics(release, rerun, name, which):
+    shutil.copytree(RECORDED / "inputs", ".", dirs_exist_ok=True)
+    for source in ("clone", "clone-gaussian", "clone-diffusion", "grpo_llm"):
+        Path(source).symlink_to(rerun / source)
+    if which == "copied":  # its defaults are the release's
+        script, flags = copied_script(release, name), EVERY_RUN[name].split()
+    else:
+        script, flags = todays_script(name), as_flags(settings_of(rerun / name))
+    run(script, *flags, "--device", "cpu", "--run-dir", "new")
+
+    ours, theirs = (checkpoint(folder)["state"] for folder in ("new", rerun / name))
     if "llm" in name:
-        assert score["episodic_return"] == logs["metrics.jsonl"][-1]["eval/episodic_return"]
-
-    run(script, "--resume", "--run-dir", name, *longer)
-    for log, before in logs.items():
-        after = rows(name, log)
-        assert after[: len(before)] == before and len(after) > len(before)
-    assert rows(name)[-1].keys() >= {key for key in logs["metrics.jsonl"][-1] if "losses" in key}
-    assert checkpoint(name)["state"].keys() >= saved["state"].keys()
-    plotted = EventAccumulator(name).Reload().Scalars("charts/SPS")
-    assert [event.step for event in plotted] == [row["step"] for row in rows(name)]
-
-
-@every_script
-def test_a_released_run_is_evaluated_and_resumed(name, capsys):
-    evaluate_and_resume(importlib.import_module(f"algos.{name}"), name, capsys)
-
-
-@every_script
-def test_a_released_script_runs_on_todays_shared(release, name, capsys):
-    script = released_script(release, name)
-    before = rows(name)
-    evaluate_and_resume(script, name, capsys)
-    run(script, *FLAGS[name].split(), "--run-dir", "new")
-    assert len(rows("new")) == len(before) and rows("new")[0].keys() >= before[0].keys()
-
-
-def draw_as_recorded(monkeypatch, path):
-    """Continuous batching deals the random numbers out in another order, so replay the tokens."""
-    unused, scripts = list(map(json.loads, path.read_text().splitlines())), {}
-    draw = TokenSampler.draw
-
-    def replay(sampler, hidden):
-        if sampler.generator is None:
-            yield from draw(sampler, hidden)
-            return
-        log_probs = sampler.model.next_token_log_probs(hidden)
-        for episode, of_row in zip(list(sampler.under_way), log_probs, strict=True):
-            so_far = sampler.rows[episode].tokens
-            if episode not in scripts:
-                scripts[episode] = next(x for x in unused if x[: len(so_far)] == so_far)
-                unused.remove(scripts[episode])
-            token = scripts[episode][len(so_far)]
-            yield token, of_row[token].item()
-
-    monkeypatch.setattr(TokenSampler, "draw", replay)
-
-
-@pytest.mark.parametrize("copied", [False, True])
-@pytest.mark.parametrize("name", MAIN)
-def test_the_releases_settings_give_its_weights(release, rerun, name, copied, monkeypatch):
-    script = released_script(release, name) if copied else importlib.import_module(f"algos.{name}")
-    config = IMPLIED | json.loads((rerun / name / "config.json").read_text())
-    settings = {x.name: config[x.name] for x in fields(script.Args) if x.name in config}
-    part, tolerance = ("policy", 1e-5) if "llm" in name else ("agent", 0)
-    if part == "policy":
-        draw_as_recorded(monkeypatch, rerun / f"{name}.tokens")
-    script.main(script.Args(**settings | {"run_dir": "new"}))
-    ours, theirs = (checkpoint(folder)["state"][part] for folder in ("new", rerun / name))
-    assert_close(ours.get("weights", ours), theirs.get("weights", theirs), atol=tolerance, rtol=0)
+        tolerance, ours, theirs = 1e-5, ours["policy"]["weights"], theirs["policy"]["weights"]
+    else:
+        tolerance, ours, theirs = 0, ours["agent"], theirs["agent"]
+    assert_close(ours, theirs, atol=tolerance, rtol=0)
     for our_row, their_row in zip(untimed("new"), untimed(rerun / name), strict=True):
-        assert {key: our_row[key] for key in their_row} == pytest.approx(their_row, abs=tolerance)
+        shared_part = {key: our_row.get(key) for key in their_row}  # rows may gain keys
+        assert shared_part == pytest.approx(their_row, abs=tolerance, rel=tolerance)
 
 
-def released_definitions(release):
-    for folder in ("algos", "shared", "envs"):
-        for path in sorted((release / folder).rglob("[a-z]*.py")):
-            module = ".".join(path.relative_to(release).with_suffix("").parts)
-            yield from ((module, node) for node in ast.parse(path.read_text()).body)
+# ---- Flags and names ----
 
 
-def takes_the_arguments(function, released):
-    """In the same order and under the same names, with defaults for any new ones."""
-    names = [argument.arg for argument in released.args.args]
-    today = inspect.signature(function)
-    try:
-        today.bind(*names, **{argument.arg: None for argument in released.args.kwonlyargs})
-    except TypeError:
-        return False
-    known = [new for new in today.parameters if new in names or new == "self"]
-    return all(name in known or name.startswith("_") for name in names)
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_every_released_flag_is_still_taken(name):
+    lay_out(LATEST)
+    settings = settings_of(name)
+    args = parse_args(todays_script(name).Args, list(as_flags(settings)))
+    assert {flag: getattr(args, flag) for flag in settings} == settings
 
 
-def test_every_released_name_is_where_it_was(release):
-    checked, broken = 0, []
-    for module, node in released_definitions(release):
-        if isinstance(node, ast.Assign | ast.AnnAssign):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            names = [x.id for x in ast.walk(target) if isinstance(x, ast.Name)]
-            broken += [
-                (module, x) for x in names if not hasattr(importlib.import_module(module), x)
-            ]
-        if not isinstance(node, ast.FunctionDef | ast.ClassDef):
-            continue
-        checked += 1
-        found = getattr(importlib.import_module(module), node.name, None)
-        if found is None or (
-            isinstance(node, ast.FunctionDef) and not takes_the_arguments(found, node)
-        ):
-            broken.append((module, node.name))
-        elif isinstance(node, ast.ClassDef):
-            methods = [x.name for x in node.body if isinstance(x, ast.FunctionDef)]
-            broken += [(module, node.name, x) for x in methods if not hasattr(found, x)]
-    assert checked > 400 and broken == []
+# What the table of public names says in words.
+IN_WORDS = {
+    "the types above": "`Count` `Whole` `Positive` `Weight` `Fraction` `Adjustable` `PerCall` "
+    "`Movable`",
+    "what the scripts call of `TextEnvs`": "`TextEnvs` with `start` `start_held_out` `playing` "
+    "`receive` `ready` `send` `finish` `fill_in` `episode_stats` `print_score`",
+}
 
 
-@every_script
-def test_every_released_flag_is_still_taken(release, name):
-    theirs, ours = released_script(release, name), importlib.import_module(f"algos.{name}")
-    assert {x.name for x in fields(theirs.Args)} <= {x.name for x in fields(ours.Args)}
-    first = [list(inspect.signature(script.Args).parameters)[:8] for script in (theirs, ours)]
-    assert first[0] == first[1]
+def defined_in(body):
+    """The public names that a module's source defines, each class followed by its own."""
+    for node in body:
+        if isinstance(node, ast.Assign):
+            yield node.targets[0].id
+        elif isinstance(node, ast.AnnAssign):
+            yield node.target.id
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+            yield node.name
+            if isinstance(node, ast.ClassDef):
+                yield from (f"{node.name}.{member}" for member in defined_in(node.body))
 
 
-def test_patching_an_old_name_reaches_its_successor_and_can_be_undone(monkeypatch):
-    from shared.text_envs import scheduler
+def public_names(root):
+    """(module, name) for the table's rows, where a semicolon ends each module's names."""
+    section = (root / "docs/architecture.md").read_text().split("\n## Public names")[1]
+    for left, right in re.findall(r"^\| (`.*?) \| (.*) \|$", section.split("\n## ")[0], re.M):
+        modules = re.findall(r"`(.+?)`", left)
+        package = modules[0].rpartition(".")[0]
+        for words, names in IN_WORDS.items():
+            right = right.replace(words, names)
+        groups = [right] * len(modules) if right == "all" else right.split(";")
+        for module, group in zip(modules, groups, strict=True):
+            module = package + module if module.startswith(".") else module
+            if group.strip() == "all":
+                source = (root / f"{module.replace('.', '/')}.py").read_text()
+                yield from ((module, name) for name in defined_in(ast.parse(source).body))
+            owner = ""  # as in: `Run` with `log` and `save`, `load_trained`
+            for joint, name, has_members in re.findall(r"( and )?`(\w+)`( with)?", group):
+                yield module, owner + name
+                owner = f"{name}." if has_members else "" if joint else owner
 
-    with monkeypatch.context() as patch:
-        patch.setattr("shared.language.scheduler.BACK_OFF", 7)
-        assert scheduler.BACK_OFF == 7
-    assert scheduler.BACK_OFF == 0.2
+
+def is_there(module, name):
+    name, _, member = name.partition(".")
+    found = vars(importlib.import_module(module)).get(name)
+    if found is None or not member:
+        return found is not None
+    declared = [inspect.get_annotations(base) for base in found.__mro__]  # fields with no default
+    return hasattr(found, member) or any(member in fields for fields in declared)
+
+
+@pytest.mark.parametrize("which", ["today", "released"])
+def test_each_public_name_is_in_the_module_that_the_manual_says(which, request):
+    names = list(public_names(ROOT if which == "today" else request.getfixturevalue("release")))
+    assert {("shared.run", "Run.log"), ("shared.run", "load_trained")} < set(names)
+    assert len(names) > 60 and [name for name in names if not is_there(*name)] == []
+
+
+# ---- Commands ----
+
+RELEASED_FLAGS = {
+    "shared.plot": "metric out smooth",
+    "shared.language.report": "out every",
+    "shared.language.demo": "env env-kwargs data eval-data split seed human run-dir model prefill "
+    "processor-kwargs temperature max-new-tokens max-turns max-context device threads",
+    "envs.client": "env env-kwargs num-envs host port wait fast-path seed replan env-wrappers",
+    "envs.serve": "env env-kwargs data eval-data workers host port",
+    "envs.robomimic_demos": "env out episodes noise seed",
+}
+
+
+def run_module(module, *flags):
+    """As `python -m` does, but without importing torch again."""
+    with mock.patch.object(sys, "argv", [module, *map(str, flags)]):
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def documented_commands(root):
+    pages = [root / "README.md", *(root / "docs").glob("*.md"), *(root / "docs").glob("*.html")]
+    text = html.unescape("".join(page.read_text() for page in pages)).replace("\\\n", "")
+    return set(re.findall(r"python -m ((?:shared|envs)\.[\w.]+)([^`\n;&<]*)", text))
+
+
+@pytest.mark.parametrize("module", RELEASED_FLAGS)
+def test_a_command_keeps_its_flags_and_takes_the_documented_ones(release, module, capsys):
+    commands = documented_commands(release) | documented_commands(ROOT)
+    assert {name for name, _ in commands} == set(RELEASED_FLAGS)
+    parse = tyro.cli
+
+    def parse_and_leave(target, **options):
+        if inspect.isfunction(target):  # which tyro would call
+            target = functools.wraps(target)(lambda *_, **__: None)
+        parse(target, **options)
+        sys.exit(0)
+
+    lines = [shlex.split(flags, comments=True) for name, flags in commands if name == module]
+    with mock.patch.object(tyro, "cli", side_effect=parse_and_leave) as parser:
+        # --help comes first: a command that got past this parser would start for real.
+        for calls, flags in enumerate([["--help"], *lines], 1):
+            with pytest.raises(SystemExit) as exited:
+                run_module(module, *flags)
+            assert exited.value.code == 0 and parser.call_count == calls, flags
+    offered = re.findall(r"--([\w-]+)", capsys.readouterr().out)
+    assert set(RELEASED_FLAGS[module].split()) <= set(offered)
+
+
+def test_the_report_shows_released_episodes():
+    lay_out(LATEST)
+    run_module("shared.language.report", "grpo_llm")
+    page = Path("grpo_llm/report.html").read_text()
+    shown, _ = json.JSONDecoder().raw_decode(page, page.index('{"run":'))
+    saved = rows("grpo_llm", "episodes.jsonl")
+    assert [(x["text"], x["reward"]) for x in shown["rows"]] == [
+        (x["text"], x["reward"]) for x in saved
+    ]
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_released_runs_are_plotted(version, capsys):
+    pytest.importorskip("matplotlib", reason="needs the plot extra")
+    lay_out(version)
+    run_module("shared.plot", "grpo_llm", "reinforce_pp_llm")
+    out = capsys.readouterr().out
+    for name in ("grpo_llm", "reinforce_pp_llm"):
+        assert f"| {rows(name)[-1]['charts/episodic_return']:.5g} |" in out
+    assert Path("curves.png").exists()
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_demo_plays_a_released_run(version, capsys):
+    run_module("shared.language.demo", "--run-dir", open_run(f"{version}/grpo_llm"))
+    assert "ended by: terminated" in capsys.readouterr().out

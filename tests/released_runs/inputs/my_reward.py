@@ -1,0 +1,2 @@
+def score(reply, row):
+    return len(reply) * float(row["price"])
