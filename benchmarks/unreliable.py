@@ -108,7 +108,7 @@ class Errand:
     def __init__(self) -> None:
         self.child = subprocess.Popen(["sleep", "1000"], start_new_session=True)
         self.way: int | None = None  # of garbling the worker's next reply
-        worker: Any = sys.modules["__main__"]
+        worker: Any = sys.modules["shared.text_envs.workers"]
         self.pack, worker.pack = worker.pack, self.garbling
 
     def garbling(self, reply: dict[str, Any]) -> bytes:

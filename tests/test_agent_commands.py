@@ -3,9 +3,11 @@
 import importlib
 import io
 import json
+import os
 import re
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -150,7 +152,7 @@ def test_the_demo_streams_what_a_trained_run_would_say(my_agent, tiny, monkeypat
 
     def played(*flags):
         demo.main(list(flags))
-        return capsys.readouterr().out
+        return capsys.readouterr().out.partition("--- system ---")[2]
 
     trained = played("--run-dir", "run")
     assert trained == played(*task, "--model", "run/model") != played(*task)
@@ -161,6 +163,20 @@ def test_the_demo_streams_what_a_trained_run_would_say(my_agent, tiny, monkeypat
     monkeypatch.setattr(demo, "say", lambda text, end="\n": pieces.append(text) if not end else 0)
     played(*task)
     assert len([piece for piece in pieces if piece and "assistant" not in piece]) > 2
+
+
+@pytest.mark.parametrize("how", [[], ["--human"]])
+def test_the_demo_shows_an_environments_exception_in_full(tiny, how):
+    with pytest.raises(UserError, match=r"(?s)failing_tasks.py.*in reset.*booking site is down"):
+        demo.main(["--env", "failing_tasks:Booking", "--model", tiny("qwen2"), *how])
+
+
+def test_the_demo_keeps_a_heavy_environment_in_its_own_process(tiny, capsys):
+    demo.main(["--env", "failing_tasks:Browser", "--model", tiny("qwen2"), "--split", "train"])
+    pid, child, _ = map(int, Path("pids").read_text().split())
+    os.kill(child, signal.SIGKILL)
+    assert pid == os.getpid() and Path(f"closed-{pid}").exists()
+    assert "turns: 2" in capsys.readouterr().out
 
 
 def test_the_demo_names_a_mistake():

@@ -70,13 +70,14 @@ def test_workers_give_the_episodes_that_threads_do(tiny):
         _, envs, policy = load_language(grpo, tiny("qwen2_5_vl"), **settings)
         with envs:
             played.append(held_out(policy, envs))
-            assert {slot.server is None for slot in envs.pool.threads} == {workers is None}
+            assert {slot.host.in_process for slot in envs.pool.slots} == {workers is None}
     for ours, theirs in zip(*played, strict=True):
         assert (ours.tokens, ours.rewards) == (theirs.tokens, theirs.rewards)
         torch.testing.assert_close(ours.images, theirs.images, atol=0, rtol=0)
     assert any(episode.images for episode in played[1])
 
 
+@pytest.mark.parametrize("served", [False, True])
 @pytest.mark.parametrize(
     ("fault", "count", "words"),
     [
@@ -87,8 +88,13 @@ def test_workers_give_the_episodes_that_threads_do(tiny):
         ("sick", "env_start_errors", "healthy() says no"),
     ],
 )
-def test_a_bad_worker_is_replaced_with_its_children(tiny, fault, count, words, capsys):
+def test_a_bad_worker_is_replaced_with_its_children(
+    tiny, serve, served, fault, count, words, capsys
+):
     settings = {"env_kwargs": {"fault": fault}, "env_workers": 1, "env_timeout": 3}
+    if served:
+        flags = ["--env", BROWSER, "--env-kwargs", f"fault={fault}", "--workers", 1]
+        settings["env_servers"] = [serve(*flags)[1]]
     settings["env_retries"] = int(fault != "sick")  # falling ill while idle costs no try
     _, envs, policy = load_language(grpo, tiny("qwen2"), env=[BROWSER], **settings)
     with envs:
@@ -96,7 +102,18 @@ def test_a_bad_worker_is_replaced_with_its_children(tiny, fault, count, words, c
         counts = {k: x for k, x in envs.end_iteration().items() if x and "generate" in k}
         assert counts == {f"generate/{count}": 1, "generate/env_restarts": 1}
         assert list(map(alive, started())) == [0, 3] and words in capsys.readouterr().err
+    until(lambda: not (served and all_alive()), 30)
     assert not all_alive() and Path(f"closed-{started()[1][0]}").exists()
+
+
+def test_own_workers_need_no_server_and_are_not_told_the_key(tiny, monkeypatch):
+    monkeypatch.setenv("PLAINRL_KEY", "k")  # a Browser that sees this fails
+    _, envs, policy = load_language(grpo, tiny("qwen2"), env=[BROWSER], env_workers=1)
+    with envs:
+        assert list(map(len, sample(policy, envs, 1, 2))) == [2]
+        ((worker, _, guardian),) = started()
+        assert psutil.Process(guardian).ppid() == os.getpid()
+        assert not psutil.Process(worker).net_connections("inet")
 
 
 def test_mixed_tasks_keep_their_workers(tiny):
@@ -107,11 +124,14 @@ def test_mixed_tasks_keep_their_workers(tiny):
     assert len(started()) <= 4
 
 
-def test_the_trainers_own_server_is_started_again(tiny):
-    _, envs, policy = load_language(grpo, tiny("qwen2"), env=[BROWSER], env_workers=2)
+def test_workers_that_die_while_idle_are_replaced_at_no_cost_in_retries(tiny):
+    _, envs, policy = load_language(
+        grpo, tiny("qwen2"), env=[BROWSER], env_workers=2, env_retries=0
+    )
     with envs:
         sample(policy, envs, 2, 2)
-        envs.pool.servers[0].process.kill()
+        for worker, *_ in started():
+            os.kill(worker, signal.SIGKILL)
         until(lambda: not all_alive())
         assert list(map(len, sample(policy, envs, 2, 2))) == [2, 2]
     assert len(started()) == 4 and not all_alive()
@@ -133,7 +153,7 @@ def test_nothing_outlives_the_trainer(tiny, stop):
     try:
         until(lambda: Path("fault").exists() and len(started()) >= 4)
         family = [child.pid for child in psutil.Process(trainer.pid).children(recursive=True)]
-        assert alive(family) >= 10
+        assert alive(family) >= 9  # three workers or more, with their guardians and children
     finally:
         os.killpg(trainer.pid, stop)  # as a terminal sends its Ctrl-C
     status, out, _ = finish(trainer)
@@ -201,7 +221,7 @@ def test_a_server_runs_only_what_it_was_started_with(serve):
         opening = {"call": "open", "env": "compare", "split": "train"}
         assert "not served" in answer(pack(opening | {"env": BROWSER}))["error"]
         assert "wrong type" in answer(pack(opening | {"split": 1}))["error"]
-        assert "must be open" in answer(pack({"call": "health"}))["error"]
+        assert "must be open" in answer(pack({"call": "check_health"}))["error"]
         assert "unreadable" in answer(b"\xc1")["error"]
         assert answer(pack(opening | {"options": '{"wings": 2}'})) == {}
         family = [child.pid for child in psutil.Process(server.pid).children(recursive=True)]

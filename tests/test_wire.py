@@ -29,7 +29,7 @@ DATA = {"obs": OBS, "rewards": np.ones(2, np.float32), **ENDS, "info": INFO}
 FEEDBACK = {"message_type": "feedback", **ROWS, "data": DATA}
 PARTS = [{"text": "a"}, {"image": np.ones((2, 2, 3), np.uint8)}]
 OUTCOME = {"messages": [{"role": "user", "content": PARTS}], "prefill": "", "reward": 1.0}
-OUTCOME |= {"ending": "", "success": None}
+OUTCOME |= {"ending": "", "success": None, "info": "{}", "options": "{}"}
 
 
 def raw(dtype, data, shape):

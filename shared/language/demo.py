@@ -6,35 +6,32 @@ python -m shared.language.demo --env alfworld --human
 """
 
 import dataclasses
-import functools
 import itertools
+import math
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import traceback
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 import tyro
-from torch import Tensor
 
-from shared.errors import printable, reported, require
+from shared.errors import UserError, printable, reported, require
 from shared.flags import Count, Kwargs, Weight, Whole, check_ranges
-from shared.hardware import HardwareFlags, init_torch
-from shared.language.chat import Chat
-from shared.language.episodes import Episode
-from shared.language.loading import ModelFlags
+from shared.hardware import init_torch
+from shared.language.envs import LanguageFlags, TextEnvs, checked_flags
+from shared.language.episodes import Episode, Reply
 from shared.language.policy import Policy
-from shared.language.sampler import TokenSampler
 from shared.resuming import check_inherited, load_checkpoint, open_config, restore
-from shared.text_envs.contract import CheckedEnv, Outcome, Task, checked_options
-from shared.text_envs.messages import ReplyText, text_of
-from shared.text_envs.tasks import TaskFlags, class_options, create, find_class, limits_of
+from shared.text_envs.contract import CheckedEnv, Host, Outcome
+from shared.text_envs.messages import ReplyText, images_of, text_of
+from shared.text_envs.tasks import Problems, find_class, limits_of, make_tasks
 
 # What --run-dir supplies. With another --env, the run's task settings do not apply.
 OF_MODEL = ["model", "processor_kwargs", "max_context"]
+WITHOUT_FLAGS = ["lora_rank", "system_prompt", "template_kwargs", "stop"]
 OF_TASK = ["env", "env_kwargs", "data", "eval_data", "prefill", "max_new_tokens", "max_turns"]
 
 
@@ -80,92 +77,93 @@ def say(text: str, end: str = "\n") -> None:
     print(printable(text.expandtabs(4)), end=end, flush=True)
 
 
-def typed_reply(outcome: Outcome) -> str | None:
-    typed = list(itertools.takewhile(lambda line: line.strip() != ".", sys.stdin))
-    return ReplyText(outcome.prefill + "".join(typed).removesuffix("\n")) if typed else None
+class ShownEnv(CheckedEnv):
+    """Prints all that the environment says, and keeps the score."""
 
+    total, turns = 0.0, 0
 
-class Model(TokenSampler):
-    """The trainer's sampler, which here also prints each token as it is drawn."""
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            outcome = super().call(method, *arguments)
+        except UserError:
+            raise
+        except Exception:  # which training would sum up, and retry
+            raise UserError(f"The environment failed.\n{traceback.format_exc()}") from None
+        if method == "step":
+            self.total, self.turns = self.total + outcome.reward, self.turns + 1
+            for key in sorted(outcome.info.keys() - {"success"}):
+                say(f"{key}: {outcome.info[key]}"[:1000])
+        if outcome:
+            self.show(outcome)
+        return outcome
 
-    def __init__(self, args: Args, config: dict[str, Any], task: Task) -> None:
-        device = init_torch(HardwareFlags(args.seed, device=args.device, threads=args.threads))
-        temperature, lora_rank = args.temperature or 1.0, config.get("lora_rank")
-        flags = ModelFlags(args.model, temperature=temperature, lora_rank=lora_rank)
-        options = checked_options(config | {"tools": ()})
-        chat = Chat(args.model, args.processor_kwargs, args.max_context, options)
-        policy = Policy(flags, chat, device, reference=False, run_dir=args.run_dir)
-        if args.run_dir:
-            checkpoint = load_checkpoint(Path(args.run_dir), config["run_id"])
-            require(checkpoint["state"], f"{args.run_dir} has no trained weights yet.")
-            restore(checkpoint, {"policy": policy})
-        generator = torch.Generator(device).manual_seed(args.seed) if args.temperature else None
-        super().__init__(policy.model, chat, generator, flags.micro_batch_tokens)
-        self.args, self.episode = args, Episode(env=task.name)
-        self.drawn: list[int] = []  # of the reply under way
-        self.text = ""
-
-    def draw(self, hidden: Tensor) -> Iterator[tuple[int, float]]:
-        for token, log_prob in super().draw(hidden):
-            self.drawn.append(token)
-            text = self.chat.reply([self.episode.tokens[-1], *self.drawn], start=1)
-            self.show(text.rstrip("\ufffd"))  # a character may take several tokens
-            yield token, log_prob
-
-    def show(self, text: str) -> None:
-        say(text[len(self.text) :], end="")
-        self.text = text
-
-    def answer(self, outcome: Outcome) -> str | None:
-        """None if the context is full."""
-        assert self.args.max_new_tokens
-        episode, chat = self.episode, self.chat
-        if episode.tokens:
-            last = episode.tokens[-1]
-            observation = chat.observation(outcome.messages, outcome.prefill, last, episode.options)
-        else:
-            episode.options = chat.complete(outcome.options)
-            observation = chat.prompt(outcome.messages, outcome.prefill, episode.options)
-        if len(episode.tokens) + len(observation.tokens) >= chat.max_context:
-            require(episode.tokens, "The prompt does not fit the context. See --max-context.")
-            return None
-        episode.add_segment(observation)
-        self.drawn, self.text = [], ""
-        ((_, reply),) = self.replies([episode], self.args.max_new_tokens)
-        episode.add_reply(reply)
-        self.show(reply.text)
-        say("")
-        return chat.describe_reply(outcome.prefill + reply.text, episode)
-
-
-def show(outcome: Outcome) -> None:
-    for message in outcome.messages:
-        say(f"\n--- {message['role']} ---\n{text_of(message)}")
-        for image in (part["image"] for part in message["content"] if "image" in part):
+    def show(self, outcome: Outcome) -> None:
+        self.last = outcome
+        for message in outcome.messages:
+            say(f"\n--- {message['role']} ---\n{text_of(message)}")
+        for image in images_of(outcome.messages):
             with tempfile.NamedTemporaryFile(prefix="demo-", suffix=".png", delete=False) as file:
                 image.save(file, "png")
             say(f"(the image is in {file.name})")
-
-
-def play(args: Args, env: CheckedEnv, answer: Callable[[Outcome], str | None]) -> None:
-    outcome, total, turns = env.reset(args.seed // len(args.env)), 0.0, 0
-    show(outcome)
-    while not outcome.ending and turns != args.max_turns:
-        if args.prefill is not None:
-            outcome = outcome._replace(prefill=args.prefill)
-        say(f"\n--- assistant ---\n{outcome.prefill}", end="")
-        if (reply := answer(outcome)) is None:
-            break
-        outcome = env.step(reply)
-        total, turns = total + outcome.reward, turns + 1
-        for key in sorted(outcome.info.keys() - {"success"}):
-            say(f"{key}: {outcome.info[key]}"[:1000])
-        show(outcome)
         if outcome.reward:
             say(f"reward: {outcome.reward:+g}")
-    cut = "max_turns" if turns == args.max_turns else "input" if args.human else "max_context"
-    success = "" if outcome.success is None else f", success: {outcome.success}"
-    say(f"\nReward: {total:g}{success}, turns: {turns}, ended by: {outcome.ending or cut}")
+
+    def invite_reply(self, prefill: str | None) -> str:
+        prefill = self.last.prefill if prefill is None else prefill
+        say(f"\n--- assistant ---\n{prefill}", end="")
+        return prefill
+
+
+def play_by_hand(args: Args, env: ShownEnv, problem: Problems) -> None:
+    task, seed = problem[0]
+    with closing(env):
+        env.call("open", task)
+        say("End each turn with a line that holds only a full stop. An empty turn quits.")
+        env.call("reset", seed)
+        while not env.last.ending and env.turns != args.max_turns:
+            prefill = env.invite_reply(args.prefill)
+            if not (lines := list(itertools.takewhile(lambda x: x.strip() != ".", sys.stdin))):
+                break
+            env.call("step", ReplyText(prefill + "".join(lines).removesuffix("\n")))
+
+
+def stream_reply(sampler: Any, episode: Episode, max_tokens: int) -> Reply:
+    shown = ""
+    while not (ended := list(sampler.next_replies([episode], max_tokens))):
+        so_far = sampler.chat.reply([episode.tokens[-1], *sampler.under_way[episode].tokens], 1)
+        so_far = so_far.rstrip("\ufffd")  # a character may take several tokens
+        say(so_far[len(shown) :], end="")
+        shown = so_far
+    ((_, reply),) = ended
+    say(reply.text[len(shown) :], end="")
+    say("")
+    return reply
+
+
+def play_with_model(args: Args, env: ShownEnv, problem: Problems, flags: LanguageFlags) -> None:
+    """A held-out score as the scripts take it, on one problem."""
+    device = init_torch(flags)
+    with TextEnvs(flags) as envs:
+        policy = Policy(flags, envs.chat, device, reference=False)
+        if args.run_dir:
+            checkpoint = load_checkpoint(Path(args.run_dir), open_config(args.run_dir)["run_id"])
+            require(checkpoint["state"], f"{args.run_dir} has no trained weights yet.")
+            restore(checkpoint, {"policy": policy})
+        sampler = policy.sampler(args.seed if args.temperature else None)
+        envs.validation = problem
+        envs.pool.hosts = {name: [Host(lambda: env, 1, in_process=True)] for name in args.env}
+        envs.start_held_out()
+        while envs.playing():
+            for episode, feedback in envs.receive():
+                is_full = len(episode.tokens + feedback.observation.tokens) >= envs.chat.max_context
+                if feedback.ending or env.turns == args.max_turns or is_full:
+                    envs.finish(episode, feedback.ending)
+                    continue
+                episode.add_segment(feedback.observation)
+                env.invite_reply(args.prefill)
+                reply = stream_reply(sampler, episode, envs.limits["max_new_tokens"])
+                episode.add_reply(reply)
+                envs.send(episode, reply.text)
 
 
 def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any]]:
@@ -187,18 +185,22 @@ def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any]]:
 
 def main(argv: list[str] | None = None) -> None:
     args, config = parse_args(argv)
-    name = args.env[args.seed % len(args.env)]
-    env_class = find_class(name)
-    for limit, own in limits_of(env_class).items():
+    turn, index = divmod(args.seed, len(args.env))
+    for limit, own in limits_of(find_class(args.env[index])).items():
         setattr(args, limit, getattr(args, limit) or own)
-    flags = TaskFlags(args.env, args.env_kwargs, args.data, eval_data=args.eval_data)
-    options = class_options(flags, args.split)[name]
-    task = Task(name, args.split, functools.partial(create, env_class, options))
-    with closing(CheckedEnv()) as env:
-        env.open(task)
-        if args.human:
-            say("End each turn with a line that holds only a full stop. An empty turn quits.")
-        play(args, env, typed_reply if args.human else Model(args, config, task).answer)
+    flags = LanguageFlags(concurrent_envs=False, env_retries=0, episode_timeout=math.inf)
+    vars(flags).update({name: config[name] for name in WITHOUT_FLAGS if name in config})
+    vars(flags).update(vars(args), temperature=args.temperature or 1.0)
+    task = make_tasks(checked_flags(flags), args.split)[index]
+    env, problem = ShownEnv(), Problems([task], first_seed=turn, size=1)
+    if args.human:
+        play_by_hand(args, env, problem)
+    else:
+        play_with_model(args, env, problem, flags)
+    cut = "max_turns" if env.turns == args.max_turns else "input" if args.human else "max_context"
+    success = "" if env.last.success is None else f", success: {env.last.success}"
+    ending = env.last.ending or cut
+    say(f"\nReward: {env.total:g}{success}, turns: {env.turns}, ended by: {ending}")
 
 
 if __name__ == "__main__":

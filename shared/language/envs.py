@@ -11,6 +11,7 @@ Retries, time limits, workers, --max-lag and several ranks all stay behind these
 
 import copy
 import itertools
+import math
 import time
 import warnings
 from collections.abc import Iterator
@@ -22,19 +23,18 @@ import numpy as np
 from shared import ranks
 from shared.config import RunFlags, make_folder
 from shared.errors import EnvironmentsGone, UserError, describe, printable, require, warn
-from shared.flags import Adjustable, Count, Whole
+from shared.flags import Adjustable, Count, Whole, flag
 from shared.hardware import cores_per_rank
 from shared.language.episodes import Episode, Segment
 from shared.language.loading import ModelFlags, load_chat
-from shared.language.problems import ProblemFlags, checked_flags, find_problems
 from shared.language.reports import Reports, print_score, say
 from shared.parts import RunPart
 from shared.run import Run
-from shared.text_envs.contract import Outcome
+from shared.text_envs import scheduler, tasks, workers
+from shared.text_envs.contract import CheckedEnv, Host, Outcome, Task
 from shared.text_envs.messages import text_of
-from shared.text_envs.scheduler import Attempt, DroppedEpisode, Group, Scheduler
-from shared.text_envs.tasks import LIMITS, catalogue
-from shared.text_envs.threads import ThreadPool
+from shared.text_envs.scheduler import Attempt, DroppedEpisode, Group
+from shared.text_envs.table_env import table_problems
 
 EVAL_PROBLEMS = 128
 MAX_SKIPS = 5  # batches in a row with every episode dropped, before the run stops
@@ -45,9 +45,13 @@ OWN_SYSTEM = "--system-prompt does not replace a system message that a problem h
 
 
 @dataclass(kw_only=True)
-class LanguageFlags(RunFlags, ProblemFlags, ModelFlags):
-    """All that plumbing alone reads, in a language script."""
+class LanguageFlags(RunFlags, tasks.DataFlags, scheduler.HostingFlags, tasks.TaskFlags, ModelFlags):
+    """Playing, scoring and saving episodes."""
 
+    eval_episodes: Adjustable[Count | None] = None
+    """Held-out problems to score. Default: all of --eval-data, or 128 of an --env."""
+    eval_samples: Adjustable[Count | None] = None
+    """Score held-out problems by this many sampled episodes each, and pass@k. Default: greedily."""
     max_lag: Whole = 0
     """Iterations that a slow group may run late; its tokens are then off-policy. 0 waits for it."""
     save_episodes: Adjustable[bool] = False
@@ -70,37 +74,44 @@ class Feedback(NamedTuple):
     info: dict[str, Any]
 
 
+def checked_flags(args: LanguageFlags) -> LanguageFlags:
+    """A copy, with the default task if no flag names one."""
+    args = copy.copy(args)
+    args.env = args.env if args.env or args.data else ["compare"]
+    for name in ("reward", "columns", "tools") if args.env else ():
+        require(not getattr(args, name), f"{flag(name)} goes with --data, and without --env.")
+    for name in ("env_kwargs", "env_workers", "env_servers"):
+        require(args.env or not getattr(args, name), f"{flag(name)} goes with --env.")
+    # A task that scores places in an image must know how far the processor would shrink it.
+    if "max_pixels" in args.processor_kwargs and not args.env_servers:
+        options = [tasks.option_names(tasks.find_class(name)) for name in args.env]
+        if any("max_pixels" in names for names in options):
+            args.env_kwargs = {"max_pixels": args.processor_kwargs["max_pixels"]} | args.env_kwargs
+    return args
+
+
 class TextEnvs(RunPart):
     """The tasks of a run. Making this checks them and their data, before any model is loaded."""
 
     def __init__(self, args: LanguageFlags) -> None:
-        self.args = args = checked_flags(args, LanguageFlags())
-        servers: list[Any] = []
+        self.args = args = checked_flags(args)
         if args.env_servers:
-            from shared.text_envs.servers import greet_servers
-
-            servers, self.about = greet_servers(args, ranks.rank(), ranks.world_size())
+            greetings = workers.greet_servers(args.env_servers, args.env_timeout)
+            hosts, about = workers.share_servers(greetings, args, ranks.rank(), ranks.world_size())
         else:
-            self.about = catalogue(args)
-        of_data = LIMITS if args.tools else LIMITS | {"max_turns": 1}
-        # Mixed environments share the larger limits.
-        limits = [self.about["limits"][name] for name in args.env] or [of_data]
-        self.limits = {x: vars(args).get(x) or max(own[x] for own in limits) for x in LIMITS}
+            hosts, about = {}, tasks.catalogue(args)
+        of_data = tasks.LIMITS if args.tools else tasks.LIMITS | {"max_turns": 1}
+        limits = list(about["limits"].values()) or [of_data]  # mixed tasks share the larger ones
+        self.limits = {x: vars(args).get(x) or max(own[x] for own in limits) for x in tasks.LIMITS}
 
         self.chat = load_chat(args)
-        train = find_problems(args, self.chat, "train", self.about)
-        assert train
-        self.train = train
-        self.validation = find_problems(args, self.chat, "validation", self.about)
+        # Held-out problems count their seeds from 0, and training's from far above.
+        first_seed = 2**30 + int(np.random.default_rng(args.seed).integers(2**29))
+        self.train = self.find_problems("train", first_seed, about["data"])
+        self.validation = self.find_problems("validation", 0) if about["held_out"] else None
 
-        self.pool = ThreadPool(args)
-        if not all(task.make for task in self.train.tasks):
-            from shared.text_envs.servers import OwnServer
-            from shared.text_envs.workers import WorkerPool
-
-            workers = args.env_workers or WORKERS_PER_CORE * cores_per_rank()
-            self.pool = WorkerPool(args, servers or [OwnServer(args, workers)])
-        self.scheduler = Scheduler(args, self.pool, in_step=not args.max_lag)
+        self.pool = scheduler.Pool(hosts or self.own_hosts(), args)
+        self.scheduler = scheduler.Scheduler(args, self.pool, in_step=not args.max_lag)
         self.reports = Reports([task.name for task in self.train.tasks], self.scheduler.counts)
 
         self.position = 0  # training problems drawn so far
@@ -109,6 +120,21 @@ class TextEnvs(RunPart):
         self.played: list[list[Episode]] = []
         self.apart = False  # from a start to its end, no rank waits for another
         self.sampling_since: float | None = None
+
+    def find_problems(self, split: str, first_seed: int, identity: str = "") -> tasks.Problems:
+        args = self.args
+        if not args.env:
+            file = str(args.data if split == "train" else args.eval_data)
+            return table_problems(file, split, args, first_seed, self.chat)
+        named = [Task(name, split) for name in args.env]  # for servers, no class is imported here
+        found = named if args.env_servers else tasks.make_tasks(args, split)
+        return tasks.Problems(found, first_seed, identity=identity)
+
+    def own_hosts(self) -> dict[str, list[Host]]:
+        count = self.args.env_workers
+        threads = Host(CheckedEnv, math.inf, in_process=True)
+        children = Host(workers.ChildEnv, count or WORKERS_PER_CORE * cores_per_rank())
+        return {x.name: [children if count or x.heavy else threads] for x in self.train.tasks}
 
     def fill_in(self, args: A) -> A:
         """A copy of `args` with the task, and the task's own limits, where no flag gave them."""
@@ -231,33 +257,55 @@ class TextEnvs(RunPart):
             self.scheduler.pass_seconds = time.monotonic() - self.sampling_since
             self.sampling_since = None
         for attempt, outcome in self.scheduler.receive():
-            group, messages = attempt.group, outcome.messages
-            if not attempt.episode:
-                attempt.episode = Episode(env=group.task.name, problem=group.number)
-                attempt.episode.options = self.chat.complete(outcome.options)
-                attempt.episode.start_info = outcome.info
-                messages = self.chat.with_system(messages, outcome.options)
-            episode = attempt.episode
             attempt.prefill = outcome.prefill if self.args.prefill is None else self.args.prefill
+            encode = self.encode_observation if attempt.episode else self.encode_prompt
             try:
-                observation = self.encode(attempt, outcome)
+                observation = encode(attempt, outcome)
             except ValueError as refusal:  # of an image by the model's processor, say
                 why = f"the model cannot read its observation ({describe(refusal)})"
                 self.scheduler.fail(attempt, why)
                 continue
+            episode = attempt.episode
             if not episode.tokens and len(observation.tokens) >= self.chat.max_context:
                 self.skip_long_prompt(attempt, len(observation.tokens))
                 continue
-            if not episode.tokens or self.is_read(episode, outcome, observation):
-                episode.transcript += [(m["role"], text_of(m)) for m in messages]
             if outcome.success is not None:
                 episode.success = outcome.success
             yield episode, Feedback(observation, outcome.reward, outcome.ending, outcome.info)
 
-    def is_read(self, episode: Episode, outcome: Outcome, observation: Segment) -> bool:
-        """A transcript shows what the model read, and it reads nothing after its last reply."""
-        fits = len(episode.tokens) + len(observation.tokens) < self.chat.max_context
-        return fits and not outcome.ending and len(episode.stops) < self.limits["max_turns"]
+    def encode_prompt(self, attempt: Attempt, outcome: Outcome) -> Segment:
+        """Begins the attempt's episode."""
+        group, chat, given = attempt.group, self.chat, (outcome.messages, attempt.prefill)
+        episode = attempt.episode = Episode(env=group.task.name, problem=group.number)
+        episode.options, episode.start_info = chat.complete(outcome.options), outcome.info
+        messages = chat.with_system(outcome.messages, outcome.options)
+        episode.transcript += [(m["role"], text_of(m)) for m in messages]
+        if self.args.system_prompt and messages is outcome.messages:
+            warnings.warn(OWN_SYSTEM, stacklevel=1)
+        if group.prompt and group.prompt[0] != given:
+            warnings.warn(f"{episode.env} gave two prompts for one seed.", stacklevel=1)
+            group.prompt = None
+        if not group.prompt:  # a group shares one copy, so its images are computed once
+            group.prompt = given, chat.prompt(*given, episode.options)
+        return group.prompt[1]
+
+    def encode_observation(self, attempt: Attempt, outcome: Outcome) -> Segment:
+        """Empty if no reply will follow. A transcript shows only what the model reads."""
+        episode, messages = attempt.episode, outcome.messages
+        if outcome.ending:
+            return Segment([])
+        try:
+            segment = self.chat.observation(
+                messages, attempt.prefill, episode.tokens[-1], episode.options
+            )
+        except (UserError, ValueError):
+            if attempt.leaving:
+                return Segment([])
+            raise
+        fits = len(episode.tokens) + len(segment.tokens) < self.chat.max_context
+        if fits and not attempt.leaving:
+            episode.transcript += [(m["role"], text_of(m)) for m in messages]
+        return segment
 
     def skip_long_prompt(self, attempt: Attempt, length: int) -> None:
         group, env = attempt.group, attempt.group.task.name
@@ -268,32 +316,6 @@ class TextEnvs(RunPart):
         self.scheduler.counts["long_prompts", env] += not group.dropped
         group.dropped.append(DroppedEpisode(env, False, why, skipped=True))
         self.scheduler.release(attempt)
-
-    def encode(self, attempt: Attempt, outcome: Outcome) -> Segment:
-        """Empty for messages that no reply will follow."""
-        episode, group, prefill = attempt.episode, attempt.group, attempt.prefill
-        if episode.tokens:
-            try:
-                if not outcome.ending:
-                    last = episode.tokens[-1]
-                    return self.chat.observation(outcome.messages, prefill, last, episode.options)
-            except (UserError, ValueError):
-                if len(episode.stops) < self.limits["max_turns"]:
-                    raise
-            return Segment([])
-
-        if group.prompt and group.prompt[0] != (outcome.messages, prefill):
-            warnings.warn(f"{episode.env} gave two prompts for one seed.", stacklevel=1)
-            group.prompt = None
-        if not group.prompt:  # a group shares one copy, so its images are computed once
-            prompt = self.chat.prompt(outcome.messages, prefill, episode.options)
-            group.prompt = (outcome.messages, prefill), prompt
-            if (
-                self.args.system_prompt
-                and self.chat.with_system(outcome.messages, None) is outcome.messages
-            ):
-                warnings.warn(OWN_SYSTEM, stacklevel=1)
-        return group.prompt[1]
 
     def ready(self) -> list[Episode]:
         """The episodes that wait for a reply. Once the batch is full, no new ones."""
@@ -313,7 +335,7 @@ class TextEnvs(RunPart):
         attempt = self.attempt_of(episode)
         attempt.sampling, attempt.leaving = False, len(episode.stops) >= self.limits["max_turns"]
         episode.transcript.append(("assistant", attempt.prefill + text))
-        attempt.call = attempt.env.step(self.chat.describe_reply(attempt.prefill + text, episode))
+        attempt.call = attempt.slot.step(self.chat.describe_reply(attempt.prefill + text, episode))
 
     def finish(self, episode: Episode, ending: str) -> None:
         attempt, episode.ending = self.attempt_of(episode), ending

@@ -4,17 +4,22 @@ reset(*, seed) -> (messages, info)          the same seed gives the same problem
 step(reply)    -> (messages, reward, terminated, truncated, info)    only the new messages
 """
 
+import functools
 import json
 import math
+import signal
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shared.errors import UserError, describe, require
 from shared.text_envs.messages import Message, check_reward, tidy
+from shared.text_envs.tools import schema_of
 
 OPTIONS: dict[str, Any] = {"system_prompt": str, "template_kwargs": dict}
 OPTIONS |= {"tools": list | tuple, "stop": str | list | tuple}
@@ -26,7 +31,19 @@ class Task:
 
     name: str
     split: str
-    make: Callable[[], Any] | None = None  # None where a server's worker makes the environment
+    make: Callable[[], Any] | None = None  # None where only a server knows how
+    heavy: bool = False  # it asks for worker processes
+
+
+@dataclass(eq=False)
+class Host:
+    """Somewhere that environments run: this process, its children, or a server."""
+
+    new_env: Callable[[], Any]  # a CheckedEnv, or what stands for one that is elsewhere
+    capacity: float
+    in_process: bool = False
+    failures: int = 0  # to start an environment, in a row
+    rests_until: float = 0.0  # after those
 
 
 class Outcome(NamedTuple):
@@ -80,8 +97,6 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
         require(isinstance(value, OPTIONS[name]), f"{name} cannot be {value!r:.80}.")
     require(all(x and type(x) is str for x in options.get("stop", ())), "stop must be strings.")
     if "tools" in options:
-        from shared.text_envs.tools import schema_of
-
         options["tools"] = [schema_of(tool) for tool in options["tools"]]
     return plain_info(options)
 
@@ -96,9 +111,14 @@ def own_options(env: Any) -> dict[str, Any]:
 
 
 class CheckedEnv:
+    """A pool uses only `call`, `interrupt` and `close`, so that a worker can stand in."""
+
     def __init__(self) -> None:
         self.name = ""
         self.env: Any = None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self, method)(*arguments)
 
     def open(self, task: Task) -> None:
         assert task.make
@@ -145,3 +165,36 @@ class CheckedEnv:
             getattr(env, "close", lambda: None)()
         except Exception as error:  # the other environments must still be closed
             print(f"warning: closing {self.name} raised {describe(error)}", file=sys.stderr)
+
+
+# ---- Noticing code that uses signals on a thread, where they fail, even if it hides that ----
+
+USES: ContextVar[list[str] | None] = ContextVar("uses of signals", default=None)
+
+
+def watched(function: Callable) -> Callable:
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        uses = USES.get()
+        if uses is not None and threading.current_thread() is not threading.main_thread():
+            uses.append(function.__name__)
+            raise ValueError("signal only works in main thread of the main interpreter")
+        return function(*arguments)
+
+    return call
+
+
+@contextmanager
+def noting_signals() -> Iterator[list[str]]:
+    """Yields a list, which stays empty unless the block tries to set a handler or an alarm."""
+    uses: list[str] = []
+    token = USES.set(uses)
+    try:
+        yield uses
+    finally:
+        USES.reset(token)
+
+
+# signal.signal hands on to the first of these, however it was imported.
+for owner, name in ((vars(signal)["_signal"], "signal"), (signal, "alarm"), (signal, "setitimer")):
+    setattr(owner, name, watched(getattr(owner, name)))

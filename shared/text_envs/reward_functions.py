@@ -11,10 +11,10 @@ from typing import Any
 
 from shared.errors import UserError, describe, require
 from shared.processes import Children
+from shared.text_envs.contract import noting_signals
 from shared.text_envs.messages import ReplyText, check_reward
 from shared.text_envs.rewards import matches_answer
 from shared.text_envs.rows import chat_of, fields_of
-from shared.text_envs.signal_use import noting_signals
 from shared.text_envs.tables import Row
 from shared.text_envs.tasks import find
 

@@ -3,16 +3,15 @@
 import difflib
 import functools
 import hashlib
-import importlib
 import inspect
 import json
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
-from shared.errors import UserError, import_user_module, require
+from shared.errors import UserError, import_builtin, import_user_module, require
 from shared.flags import Kwargs, Movable
 from shared.storage.secrets import without_secrets
 from shared.text_envs.contract import Task
@@ -31,26 +30,28 @@ OneOrMore = Annotated[
 ]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TaskFlags:
+    """The task."""
+
     env: list[str] = field(default_factory=list)
     """Built-in names or module:Class, mixed in each batch. Default: compare, or the --data."""
     env_kwargs: Kwargs = field(default_factory=dict)
     """Options for the environments, as key=value pairs or a JSON object."""
     data: Movable[str | None] = None
     """A file of problems, a data set as NAME[:CONFIG][@SPLIT], or the data of an --env."""
-    _: KW_ONLY
     eval_data: Movable[str | None] = None
     """Held-out problems, in the form of --data."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DataFlags:
+    """The problems and their rewards."""
+
     reward: OneOrMore = None
     """Functions to add up, each as module:function, or `answer`, which alone is the default."""
     prefill: str | None = None
     """Text that starts each reply. Default: the task's own, if it has one."""
-    _: KW_ONLY
     columns: Kwargs = field(default_factory=dict)
     """Where the columns of --data have other names, such as prompt=body answer=meta.gold."""
     tools: list[str] = field(default_factory=list)
@@ -84,17 +85,11 @@ def find(name: str, flag: str) -> Any:
 def find_class(name: str) -> Any:
     if ":" in name:
         return find(name, "--env")
-    try:
-        built_in = importlib.import_module("envs").LANGUAGE_TASKS
-    except (ImportError, AttributeError):
-        raise UserError(
-            f"--env {name}: the built-in tasks are in plainrl's envs/, which cannot be imported "
-            "here.\nUse --env module:Class or --data FILE."
-        ) from None
+    built_in = import_builtin("envs").LANGUAGE_TASKS
     nearest = difflib.get_close_matches(name.lower(), built_in, n=1, cutoff=0)[0]
     require(nearest == name.lower(), f"No task {name!r}. Did you mean {nearest}, or module:Class?")
     module, _, attribute = built_in[nearest].partition(":")
-    return getattr(importlib.import_module(module), attribute)
+    return getattr(import_builtin(module), attribute)
 
 
 def option_names(env_class: Any) -> set[str]:
@@ -112,14 +107,16 @@ def option_names(env_class: Any) -> set[str]:
     return names | {"**"}
 
 
-def create(env_class: Any, options: dict[str, Any]) -> Any:
+def create(name: str, options: dict[str, Any]) -> Any:
     """Only trying shows whether a constructor's **kwargs can take a `split`."""
+    env_class = find_class(name)
+    without_secrets(options)  # from now on, a worker too masks them in its errors
     try:
         return env_class(**options)
     except TypeError:
         if "split" not in options or "split" in inspect.signature(env_class).parameters:
             raise
-    return env_class(**{name: x for name, x in options.items() if name != "split"})
+    return env_class(**{key: x for key, x in options.items() if key != "split"})
 
 
 def class_options(args: TaskFlags, split: str) -> dict[str, dict[str, Any]]:
@@ -172,8 +169,8 @@ def catalogue(args: TaskFlags) -> dict[str, Any]:
     for name, options in class_options(args, "train").items() if classes else ():
         if hasattr(classes[name], "build_caches"):  # slow work that all instances will share
             classes[name].build_caches(**options)
-    if args.eval_data or args.env_kwargs.get("holdout") == 0:  # the agents then hold nothing out
-        held_out = bool(args.eval_data)
+    if args.eval_data or not classes or args.env_kwargs.get("holdout") == 0:
+        held_out = bool(args.eval_data)  # neither a table nor such an agent holds rows out itself
     else:  # with no data to use up, other seeds are other problems
         held_out = not args.data or all("split" in option_names(x) for x in classes.values())
     return {
@@ -185,13 +182,10 @@ def catalogue(args: TaskFlags) -> dict[str, Any]:
     }
 
 
-def make_tasks(args: TaskFlags, split: str, in_workers: bool) -> list[Task]:
-    """One for each --env. A class that calls itself `heavy` goes to a worker in any case."""
+def make_tasks(args: TaskFlags, split: str) -> list[Task]:
+    """One for each --env. They name their classes, so that they can be sent to a worker."""
     tasks = {}
-    for name, kwargs in class_options(args, split).items():
-        env_class = find_class(name)
-        here = not (in_workers or getattr(env_class, "heavy", False))
-        tasks[name] = Task(
-            name, split, functools.partial(create, env_class, kwargs) if here else None
-        )
+    for name, options in class_options(args, split).items():
+        heavy = getattr(find_class(name), "heavy", False)
+        tasks[name] = Task(name, split, functools.partial(create, name, options), heavy)
     return [tasks[name] for name in args.env]

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from shared.errors import UserError, describe, require
-from shared.text_envs.contract import EnvFailure
 from shared.text_envs.messages import Message, ReplyText
 
 KINDS = {str: "text", int: "integer", float: "number", bool: "true or false"}
@@ -88,7 +87,7 @@ def call_tool(functions: Iterable[Callable], name: str, arguments: dict[str, Any
 def run_tools(functions: Iterable[Callable], reply: ReplyText) -> list[Message]:
     """A message with role `tool` for each call in the reply.
 
-    The model reads a tool's exception, unless it is an OSError or an EnvFailure: no fault of its.
+    The model reads a tool's exception, unless it is an OSError: no fault of its.
     """
     messages = []
     for call in reply.tool_calls:
@@ -98,7 +97,7 @@ def run_tools(functions: Iterable[Callable], reply: ReplyText) -> list[Message]:
                 from shared.text_envs.reward_functions import finished
 
                 result = finished(result)
-        except (OSError, EnvFailure, UserError):
+        except (OSError, UserError):
             raise
         except Exception as error:
             result = f"Error: {error if isinstance(error, BadCall) else describe(error)}"

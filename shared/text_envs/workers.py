@@ -1,24 +1,55 @@
-"""Environments in worker processes, as a trainer sees them, and their outcomes on the wire."""
+"""Text environments in worker processes: the trainer's own children, or those of `envs.serve`.
 
+Either way a worker answers in msgpack, and the trainer checks each answer. Nothing that comes
+from a socket is unpickled.
+"""
+
+import functools
 import json
+import os
 import socket
 import time
-from collections import Counter
-from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, closing, suppress
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from websockets.exceptions import ConnectionClosed
 
-from shared.errors import UserError, printable
-from shared.remote.wire import BadMessage, array, expect, field, pack, unpack
-from shared.text_envs.contract import EnvFailure, Misconfigured, Outcome, Task, checked_options
-from shared.text_envs.messages import ReplyText
-from shared.text_envs.threads import EnvThread, HostingFlags, ThreadPool
+from shared.errors import UserError, printable, require, say, warn
+from shared.flags import flag
+from shared.processes import Child, ChildDied
+from shared.remote import sockets
+from shared.remote.wire import MAX_BYTES, BadMessage, array, expect, field, pack, unpack
+from shared.storage.secrets import without_secrets
+from shared.text_envs.contract import (
+    CheckedEnv,
+    EnvFailure,
+    Host,
+    Misconfigured,
+    Outcome,
+    checked_options,
+    explain,
+)
+from shared.text_envs.tasks import LIMITS, TaskFlags, data_identity
 
-if TYPE_CHECKING:
-    from shared.text_envs.servers import Server
+GREETING = "plainrl text environments, version 2"
+SETTINGS = ("options", "data", "eval_data")  # in a greeting; together they fix the problems
+
+# ---- In a worker ----
+
+
+class Worker(CheckedEnv):
+    def answer(self, method: str, *arguments: Any) -> bytes:
+        try:
+            outcome = self.call(method, *arguments)
+            frame = pack(write_outcome(outcome) if outcome else {})
+            if len(frame) > MAX_BYTES:
+                raise EnvFailure(f"the worker's reply is over {MAX_BYTES // 2**20} MiB")
+            return frame
+        except Exception as error:
+            mistake = isinstance(error, UserError | ImportError) and method != "step"
+            return pack({"error": printable(explain(error)), "mistake": mistake})
 
 
 def write_outcome(outcome: Outcome) -> dict[str, Any]:
@@ -28,6 +59,16 @@ def write_outcome(outcome: Outcome) -> dict[str, Any]:
     messages = [{**m, "content": list(map(plain, m["content"]))} for m in outcome.messages]
     as_json = {"info": json.dumps(outcome.info), "options": json.dumps(outcome.options)}
     return outcome._asdict() | {"messages": messages, **as_json}
+
+
+def start_worker() -> Child:
+    """It may run a model's code, so it is not told the key."""
+    sockets.raise_open_file_limit()
+    environ = {name: x for name, x in os.environ.items() if name != sockets.KEY_VARIABLE}
+    return Child(Worker, environ=environ)
+
+
+# ---- In the trainer ----
 
 
 def read_outcome(reply: dict[str, Any]) -> Outcome:
@@ -58,123 +99,159 @@ def read_outcome(reply: dict[str, Any]) -> Outcome:
 
 
 def json_object(message: dict[str, Any], key: str) -> dict[str, Any]:
-    """Empty if absent, as it is from the other side of version 1."""
-    try:
-        value = json.loads(field(message, key, str) if key in message else "{}")
-    except (ValueError, RecursionError):
-        value = None
-    expect(isinstance(value, dict), f"the {key} is not a JSON object")
-    return value
-
-
-def read_reply(request: dict[str, Any]) -> ReplyText:
-    reply, about = ReplyText(request["reply"]), json_object(request, "about")
-    vars(reply).update({x: about[x] for x in about.keys() & ReplyText.__annotations__})
-    return reply
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(field(message, key, str)), dict):
+            return value
+    raise BadMessage(f"the {key} is not a JSON object")
 
 
 class WorkerEnv:
-    """CheckedEnv's methods, over a connection. The server kills the worker when that ends."""
+    """Stands for the CheckedEnv in a worker, which its first call starts."""
 
-    def __init__(self, server: "Server") -> None:
-        self.server, self.stack = server, ExitStack()
-        self.connection: Any = None
-        self.interrupted = False
+    name = "a worker"
 
-    def call(self, name: str, **arguments: Any) -> Any:
+    def exchange(self, method: str, *arguments: Any) -> bytes:
+        raise NotImplementedError
+
+    def call(self, method: str, *arguments: Any) -> Outcome | None:
         try:
-            if self.connection is None:
-                self.connection = self.server.connect(self.stack)[0]
-            if self.interrupted:
-                raise EnvFailure("interrupted")
-            with suppress(ConnectionClosed):  # the server's last words may still be there to read
-                self.connection.send(pack({"call": name, **arguments}))
-            reply = unpack(self.connection.recv())
+            reply = unpack(self.exchange(method, *arguments))
             if "error" in reply:
                 kind = Misconfigured if reply.get("mistake") is True else EnvFailure
                 raise kind(printable(field(reply, "error", str)[:4000]))
-            if name not in ("reset", "step"):
-                return None
-            outcome = read_outcome(reply)
-            expect(outcome.messages or name == "step", "reset gave no messages")
-            return outcome
+            expect(method != "reset" or reply.get("messages"), "reset gave no messages")
+            return read_outcome(reply) if method in ("reset", "step") else None
         except BadMessage as error:
-            raise EnvFailure(f"a malformed reply from {self.server.name}: {error}") from error
-        except (ConnectionClosed, OSError, UserError) as error:
-            raise EnvFailure(f"no connection to {self.server.name}: {error}") from error
+            raise EnvFailure(f"a malformed reply from {self.name}: {error}") from error
+        except (ChildDied, ConnectionClosed, OSError, UserError) as error:
+            raise EnvFailure(f"no answer from {self.name}: {error}") from error
 
-    def open(self, task: Task) -> None:
-        self.call("open", env=task.name, split=task.split)
 
-    def check_health(self) -> None:
-        self.call("health")
+class ChildEnv(WorkerEnv):
+    child: Child | None = None
 
-    def reset(self, seed: int) -> Outcome:
-        return self.call("reset", seed=seed)
-
-    def step(self, reply: str) -> Outcome:
-        return self.call("step", reply=str(reply), about=json.dumps(getattr(reply, "__dict__", {})))
+    def exchange(self, method: str, *arguments: Any) -> bytes:
+        if not self.child:
+            self.child = start_worker()
+            self.child.receive()
+        self.child.send("answer", method, *arguments)
+        return self.child.receive()
 
     def interrupt(self) -> None:
-        """From another thread: end a call that hangs, without waiting for the server."""
-        self.interrupted = True
-        with suppress(OSError, AttributeError):
+        if self.child:
+            self.child.kill()
+
+    def close(self) -> None:
+        if self.child:
+            self.child.close()
+
+
+class ServerEnv(WorkerEnv):
+    """A connection of its own. When that ends, the server kills the worker."""
+
+    def __init__(self, place: tuple[str, int], first_greeting: dict | None = None) -> None:
+        self.place, self.name, self.first_greeting = place, sockets.address(*place), first_greeting
+        self.stack = ExitStack()
+        self.connection: Any = None
+
+    def connect(self) -> dict[str, Any]:
+        """Returns the server's greeting: its catalogue, and its number of workers."""
+        self.connection = sockets.dial(self.stack, *self.place, sockets.shared_key())
+        greeting = unpack(self.connection.recv(10))
+        expect(greeting.get("greeting") == GREETING, "it is not this version of envs.serve")
+        for name in SETTINGS:
+            same = field(greeting, name, str) == (self.first_greeting or greeting)[name]
+            expect(same, "it has been started again with other options or data")
+        for name in field(greeting, "limits", dict):
+            own = field(greeting["limits"], name, dict)
+            greeting["limits"][name] = {limit: field(own, limit, int) for limit in LIMITS}
+        field(greeting, "workers", int)
+        field(greeting, "held_out", bool)
+        json_object(greeting, "options")
+        return greeting
+
+    def exchange(self, method: str, *arguments: Any) -> bytes:
+        request: dict[str, Any] = {"call": method}
+        match method, *arguments:
+            case "open", task:
+                request |= {"env": task.name, "split": task.split}
+            case "reset", seed:
+                request |= {"seed": seed}
+            case "step", reply:
+                request |= {"reply": str(reply), "about": json.dumps(vars(reply))}
+        if not self.connection:
+            self.connect()
+        with suppress(ConnectionClosed):  # the server's last words may still be there to read
+            self.connection.send(pack(request))
+        return self.connection.recv()
+
+    def interrupt(self) -> None:
+        with suppress(OSError, AttributeError):  # not `close`, which would wait for the server
             self.connection.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.stack.close()
 
 
-class WorkerPool(ThreadPool):
-    """Shares the servers' workers out among the tasks that do not run in this process."""
+def greet_servers(addresses: list[str], seconds: float) -> dict[tuple[str, int], dict[str, Any]]:
+    """The greetings of those that answer within `seconds`."""
+    places = [sockets.parse_address(x) for word in addresses for x in word.split(",")]
+    greetings: dict[tuple[str, int], dict[str, Any]] = {}
 
-    def __init__(self, args: HostingFlags, servers: list["Server"]) -> None:
-        super().__init__(args)
-        self.servers = servers
+    def try_the_silent() -> str:
+        for place in [place for place in places if place not in greetings]:
+            try:
+                with closing(ServerEnv(place)) as server, suppress(OSError, ConnectionClosed):
+                    greetings[place] = server.connect()
+            except BadMessage as error:
+                raise UserError(f"--env-servers {server.name}: {error}.") from error
+        return ", ".join(sockets.address(*place) for place in places if place not in greetings)
 
-    def take(self, task: Task, avoid: "Server | None", wanted: set[Task]) -> EnvThread | None:
-        """None while all workers are busy. The server to `avoid` has just failed this episode."""
-        if task.make:
-            return super().take(task, avoid, wanted)
-        servers = self.choose_servers(task, avoid)
-        idle = [thread for thread in self.idle if thread.server in servers]
-        thread = next((thread for thread in idle if thread.task is task), None)
-        if thread is None and self.room(roomiest := max(servers, key=self.room)) > 0:
-            self.threads.append(EnvThread(roomiest, self.args))
-            return self.threads[-1]
-        if thread := thread or self.spare(task, idle, wanted):
-            self.idle.remove(thread)
-        return thread
+    deadline = time.monotonic() + seconds
+    if silent := try_the_silent():
+        say(f"Waiting for {silent}")
+    while silent and time.monotonic() < deadline:
+        time.sleep(0.2)
+        silent = try_the_silent()
+    require(greetings, f"No server answers at {silent}. Start one there: python -m envs.serve")
+    if silent:
+        warn(f"going on without {silent}, where no server answers")
+    return {place: greetings[place] for place in places if place in greetings}
 
-    def spare(self, task: Task, idle: list[EnvThread], wanted: set[Task]) -> EnvThread | None:
-        """An idle environment to close for `task`. They are slow to make, so not just any."""
-        held = Counter(thread.meant_for for thread in self.threads)
-        for thread in idle:
-            if thread.task not in wanted or held[thread.task] > held[task] + 1:
-                return thread
-        return idle[0] if idle and not held[task] else None
 
-    def room(self, server: "Server") -> int:
-        return server.workers - sum(thread.server is server for thread in self.threads)
+def share_servers(
+    greetings: dict[tuple[str, int], dict[str, Any]], args: TaskFlags, rank: int, world: int
+) -> tuple[dict[str, list[Host]], dict[str, Any]]:
+    """This rank's share of the workers for each --env, and the servers' joint catalogue."""
+    catalogue: dict[str, Any] = {"limits": {}, "held_out": True}
+    offers: dict[str, list[tuple[Host, str]]] = {}  # for each --env: who has it, with what options
+    dealt = 0  # workers, which go to the ranks in turn
+    for place, greeting in greetings.items():
+        server, options = sockets.address(*place), json.loads(greeting["options"])
+        for key, value in without_secrets(args.env_kwargs).items():
+            require(
+                key in options and options[key] == value,
+                f"{server} was not started with {key}={value}. Give it the same --env-kwargs.",
+            )
+        for name, own in (("data", args.data), ("eval_data", args.eval_data)):
+            wanted = catalogue.setdefault(name, data_identity(own) if own else greeting[name])
+            require(greeting[name] == wanted, f"{server} has other {flag(name)}. Give it the same.")
+        catalogue["held_out"] &= greeting["held_out"]
+        share = len(range((rank - dealt) % world, greeting["workers"], world))
+        dealt += greeting["workers"]
+        host = Host(functools.partial(ServerEnv, place, greeting), share)
+        for name in args.env:
+            for served, limits in greeting["limits"].items():
+                if str(served).lower() == name.lower():
+                    offers.setdefault(name, []).append((host, greeting["options"]))
+                    catalogue["limits"][name] = limits
 
-    def choose_servers(self, task: Task, avoid: "Server | None") -> list["Server"]:
-        """A server that is down would use up episodes' retries, so others go first."""
-        able = [server for server in self.servers if task.name in server.envs and server.workers]
-        awake = [server for server in able if server.rests_until < time.monotonic()] or able
-        return [server for server in awake if server is not avoid] or awake
-
-    def give_back(self, thread: EnvThread) -> None:
-        super().give_back(thread)
-        if thread.server:
-            thread.server.failures = 0
-
-    def discard(self, thread: EnvThread, busy: bool) -> None:
-        super().discard(thread, busy)
-        if (server := thread.server) and thread.phase == "start-up":
-            server.failures = min(server.failures + 1, 5)
-            server.rests_until = time.monotonic() + 2**server.failures
-
-    def close(self) -> None:
-        super().close()
-        for server in self.servers:
-            server.close()
+    hosts = {}
+    offered = ", ".join(dict.fromkeys(str(env) for x in greetings.values() for env in x["limits"]))
+    for name in args.env:
+        require(name in offers, f"No server has --env {name}. They have: {printable(offered)}.")
+        kinds = {options for _, options in offers[name]}
+        require(len(kinds) == 1, f"The servers of {name} differ in their --env-kwargs.")
+        hosts[name] = [host for host, _ in offers[name] if host.capacity]
+        require(hosts[name], f"The servers of {name} have too few --workers for all the ranks.")
+    return hosts, catalogue
