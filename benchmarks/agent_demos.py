@@ -41,7 +41,7 @@ def search(env: Any, messages: Messages, rng: random.Random) -> str:
 def vlm_qa(env: Any, messages: Messages, rng: random.Random) -> str:
     """Search for a true description of the flag, then answer with any name in the hits."""
     if not env.searched:
-        row = next(row for row, _, answers, _ in env.rows if answers == env.answers)
+        row = next(row for row, _, answers, _ in env.problems if answers == env.answers)
         return react("search", query=re.findall(r"flag is (.*?)\.", row["context"])[0])
     names = re.findall(r"(?!Observation)\b[A-Z]\w+(?=[:.])", messages[-1]["content"])
     return react("answer", text=rng.choice(names))

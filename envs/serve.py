@@ -41,6 +41,8 @@ class Args:
     """The environments' data."""
     eval_data: str | None = None
     """Their held-out data."""
+    data_encoding: str | None = None
+    """Of text files, such as cp1252 or utf-16. Default: UTF-8."""
     workers: Count = 8
     """The most worker processes, and so episodes, at one time."""
     host: str = "127.0.0.1"
@@ -54,6 +56,7 @@ class Server:
         flags = TaskFlags(
             env=args.env, env_kwargs=args.env_kwargs, data=args.data, eval_data=args.eval_data
         )
+        flags.data_encoding = args.data_encoding
         about = catalogue(flags)
         self.greeting = pack({"greeting": GREETING, "workers": args.workers, **about})
         splits = ("train", "validation") if about["held_out"] else ("train",)

@@ -16,7 +16,8 @@ from envs.agents.data import once, pick, take_split
 from envs.agents.sandbox import run_python
 from envs.agents.tools import OBSERVATION_CHARS, Tools, observe
 from shared.errors import UserError
-from shared.language.chat import Chat, tidy
+from shared.language.chat import Chat
+from shared.text_envs.messages import tidy
 
 
 def repeat(word: str, times: int = 1, case: Literal["upper", "lower"] = "lower") -> str:

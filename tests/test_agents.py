@@ -14,7 +14,7 @@ import pytest
 from agent_helpers import call, need, outcome, own_cache, text, tiny_encoder, write  # noqa: F401
 from PIL import Image, ImageColor
 
-from envs.agents import alfworld, corpus, miniwob, search, vlm_qa
+from envs.agents import alfworld, corpus, miniwob, search, stored, vlm_qa
 from envs.agents.code import Code
 from envs.agents.data import names_of
 from envs.agents.gui import Gui
@@ -312,7 +312,7 @@ def test_webshop():
     assert buy(env, query, "next", "prev", first, "features", f"[{colour}]") == 1
     assert buy(env, query, first, colour, "back", first) == 0.75
     other = "mug" if "mug" not in query else "lamp"
-    stranger = next(p.asin for p in env.products if other in p.title)
+    stranger = next(p.asin for p in env.stock if other in p.title)
     assert buy(env, other, stranger) == 0
 
 
@@ -345,6 +345,22 @@ def test_webshop_reads_its_own_files_and_scores_by_its_formula():
         WebShop("rows.json")
     with pytest.raises(UserError, match="line 1: no asin"):
         WebShop(write("texts.jsonl", [{"instruction": "shoes"}]), products="items.json")
+
+
+def test_a_large_shop_and_corpus_come_from_the_disk_and_play_alike(monkeypatch):
+    need("webshop")
+    pytest.importorskip("ijson", reason="needs the search extra")
+    items = [{"asin": x, "name": f"{x} shoe", "attributes": [x], "text": x} for x in ("red", "tan")]
+
+    def play(name):
+        shop = WebShop(write(name, items), holdout=0)
+        pages = [text(shop.reset(seed=0)), text(shop.step(call("search", query="tan")))]
+        env = search.Search(corpus=write(f"corpus_{name}", items))
+        return pages, env.index.search("tan", 3), type(shop.stock)
+
+    *small, _ = play("small.jsonl")
+    monkeypatch.setattr(stored, "LARGE", 1)
+    assert play("large.jsonl") == (*small, stored.Stored) and small[1] == ["tan"]
 
 
 # ---- scienceworld, alfworld and miniwob ----

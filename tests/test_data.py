@@ -1,5 +1,6 @@
 """Data files as people save them, the default reward, and the built-in tasks."""
 
+import gzip
 import json
 import re
 from pathlib import Path
@@ -13,10 +14,10 @@ from envs.compare import Compare
 from envs.pick_tool import PickTool
 from shared.errors import UserError
 from shared.language import loading
+from shared.text_envs.messages import conversation_of
 from shared.text_envs.rewards import matches_answer
-from shared.text_envs.rows import PROMPT_COLUMNS, messages_of
 from shared.text_envs.table_env import TableEnv
-from shared.text_envs.tables import Row, read_rows
+from shared.text_envs.tables import COLUMNS, Row, fields_of, read_rows, stream_rows
 
 EXPECTED = [("Café, or tea?", "007"), ('Say "hi"\nnow', "hi")]
 CSV = 'question,answer\n"Café, or tea?",007\n"Say ""hi""\nnow",hi\n'
@@ -34,16 +35,46 @@ FILES = {
     "untidy.jsonl": JSONL.replace("\n", "\r\n\r\n").replace("answer", "Answer").encode("utf-8-sig"),
     "array.json": json.dumps(RECORDS, indent=2).encode(),
 }
+ENCODINGS = {"excel.txt": "utf-16", "latin.csv": "cp1252"}
 
 
-def read(name):
-    return [(row["question"], row["answer"]) for row in read_rows(name, PROMPT_COLUMNS)]
+def read(name, encoding=None):
+    table = read_rows(name, COLUMNS["prompt"], encoding)
+    return [(row["question"], row["answer"]) for row in table]
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_saved_files_read_like_clean_ones(name):
     Path(name).write_bytes(FILES[name])
-    assert read(name) == EXPECTED
+    assert read(name, ENCODINGS.get(name)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("raw", "encoding", "message"),
+    [
+        (FILES["latin.csv"], None, "a.csv, line 2: this is not UTF-8.*--data-encoding"),
+        (FILES["latin.csv"].replace(b"\n", b"\r"), None, "a.csv, line 2: this is not UTF-8"),
+        (FILES["excel.txt"], None, "a.csv, line 1: this is not UTF-8.*--data-encoding"),
+        ("question\nx".encode("utf-16-le"), None, "not UTF-8 text.*--data-encoding"),
+        (FILES["clean.csv"], "ascii", "a.csv, line 2: this is not ascii"),
+        (FILES["clean.csv"], "windows", "--data-encoding windows is no encoding"),
+    ],
+)
+def test_an_encoding_is_never_guessed(raw, encoding, message):
+    Path("a.csv").write_bytes(raw)
+    with pytest.raises(UserError, match=message):
+        read("a.csv", encoding)
+
+
+@pytest.mark.parametrize("name", ["untidy.jsonl", "array.json"])
+def test_a_streamed_file_gives_the_same_rows(name):
+    pytest.importorskip("ijson", reason="needs the search extra")
+    Path(name).write_bytes(FILES[name])
+    Path(f"{name}.gz").write_bytes(gzip.compress(FILES[name]))
+    assert list(stream_rows(name)) == list(stream_rows(f"{name}.gz")) == read_rows(name, ())
+    Path(name).write_bytes(FILES[name][:-12])
+    with pytest.raises(UserError, match=f"Cannot read {name}"):
+        list(stream_rows(name))
 
 
 def test_parquet():
@@ -78,18 +109,23 @@ def test_bad_data_is_reported_before_the_model_loads(tiny, monkeypatch, name, te
         run_main(grpo, "--model", tiny("qwen2"), "--data", name)
 
 
-def test_prompts_may_be_text_messages_or_have_an_image(tmp_path):
+def messages_of(values, folder=""):
+    return conversation_of(Row(values, folder=folder), fields_of(values))
+
+
+def test_prompts_may_be_text_messages_or_have_an_image():
     chat = [{"role": "user", "content": "hi"}]
     forms = [{"Question": "hi"}, {"prompt": chat}, {"MESSAGES": json.dumps(chat)}]
+    forms.append({"prompt": str(chat)})  # as pandas writes a list to CSV
     expected = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
-    assert [messages_of(Row(form), tmp_path) for form in forms] == [expected] * 3
+    assert [messages_of(form) for form in forms] == [expected] * 4
     Path("set").mkdir(), Image.new("L", (3, 2)).save("set/a.png")
     for image in ("a.png", {"bytes": Path("set/a.png").read_bytes(), "path": None}):
-        (message,) = messages_of(Row({"question": "hi", "image": image}), tmp_path / "set")
+        (message,) = messages_of({"question": "hi", "image": image}, "set")
         assert message["content"][0]["image"].size == (3, 2)
     slot = [{"role": "user", "content": [{"type": "text", "text": "hi"}, {"type": "image"}]}]
     for prompt, place in [(chat, 0), (slot, 1)]:
-        (message,) = messages_of(Row({"prompt": prompt, "images": ["a.png"]}), tmp_path / "set")
+        (message,) = messages_of({"prompt": prompt, "images": ["a.png"]}, "set")
         assert len(message["content"]) == 2 and message["content"][place]["image"].size == (3, 2)
 
 
@@ -134,7 +170,7 @@ def test_default_reward(reply, answer, reward):
 
 
 def test_every_row_comes_once_an_epoch_in_a_new_order():
-    task = TableEnv("a.csv", [Row({"question": i}) for i in range(9)], matches_answer, 1234)
+    task = TableEnv([Row({"question": i}) for i in range(9)], 1234, COLUMNS, rewards=[])
     seen = [task.reset(seed=1234 + i)[0][0]["content"][0]["text"] for i in range(18)]
     assert sorted(seen[:9]) == sorted(seen[9:]) == list("012345678") and seen[:9] != seen[9:]
 

@@ -9,14 +9,14 @@ import tiny_models
 from helpers import rows, run_main
 from PIL import Image
 
+from algos import clone_llm
 from algos import grpo_llm as grpo
 from shared.cli import parse_args
 from shared.errors import UserError
 from shared.language.chat import Chat
 from shared.language.envs import TextEnvs
-from shared.text_envs.messages import tidy
-from shared.text_envs.rows import messages_of
-from shared.text_envs.tables import Row, read_rows
+from shared.text_envs.messages import conversation_of, tidy
+from shared.text_envs.tables import Row, fields_of, read_rows
 
 ASK = [{"role": "user", "content": "3 + 4?"}]
 
@@ -32,7 +32,7 @@ def opened(tiny, data, *flags, split="train"):
         task, seed = getattr(envs, split)[0]
         env = task.make()
         messages, _ = env.reset(seed=seed)
-        return env, envs.chat.opening(messages, {k: x for k, x in vars(env).items() if x})
+        return env, envs.chat.opening(tidy(messages), {k: x for k, x in vars(env).items() if x})
 
 
 @pytest.mark.parametrize(
@@ -99,13 +99,31 @@ def test_an_earlier_call_may_have_no_content(tiny):
     assert "tool\n6 m" in opened(tiny, "a.jsonl")[1]
 
 
-def test_each_image_stands_at_its_mark(tmp_path):
+def test_each_image_stands_at_its_mark():
     for width in (2, 3):
         Image.new("L", (width, 1)).save(f"{width}.png")
     row = Row({"question": "Before: <image> After: <image>?", "images": ["2.png", "3.png"]})
-    (message,) = messages_of(row, tmp_path)
+    (message,) = conversation_of(row, fields_of(row))
     parts = [part.get("text") or part["image"].width for part in message["content"]]
     assert parts == ["Before: ", 2, " After: ", 3, "?"]
+
+
+def test_images_are_found_beside_each_file_of_a_pattern():
+    for width in (2, 3):
+        Path(f"set{width}").mkdir(), Image.new("L", (width, 1)).save(f"set{width}/a.png")
+        write({"question": "?", "image": "a.png"}, name=f"set{width}/a.jsonl")
+    prompts = [conversation_of(row, fields_of(row)) for row in read_rows("set*/a.jsonl", ())]
+    assert [messages[0]["content"][0]["image"].width for messages in prompts] == [2, 3]
+
+
+def test_the_flag_names_the_encoding_for_rows_agents_and_examples(tiny):
+    pytest.importorskip("bm25s", reason="needs the search extra")
+    Path("a.csv").write_text("question,answer,context\n\u0414\u0430?,1,words\n", "cp1251")
+    flags = ["--data-encoding", "cp1251"]
+    for task in ([], ["--env", "search", "--env-kwargs", "holdout=0"]):
+        assert "user\n\u0414\u0430?" in opened(tiny, "a.csv", *flags, *task)[1]
+    args = parse_args(clone_llm.Args, ["--model", tiny("qwen2"), "--data", "a.csv", *flags])
+    assert clone_llm.Examples(args).train[0]["question"] == "\u0414\u0430?"
 
 
 def test_gzip_and_a_pattern_of_shards():

@@ -3,16 +3,16 @@
 import itertools
 import random
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from envs.agents.corpus import Bm25
-from envs.agents.data import as_list, cell, located, nested, once, take_split
+from envs.agents.data import cell, located, once, take_split
 from envs.agents.search import invented_names
-from envs.agents.stored import Stored, is_large, stream_rows
-from shared.errors import UserError, describe, require
-from shared.text_envs.tables import Row, read_rows
+from envs.agents.stored import Stored, corpus_rows, is_large
+from shared.errors import require
+from shared.text_envs.tables import Row, as_list, map_rows, nested, read_rows
 
 
 @dataclass
@@ -53,8 +53,16 @@ def generated_rows() -> list[Row]:
     return rows
 
 
-def product_of(row: Row, attributes: dict[str, Any]) -> Product:
+def texts_of(value: Any) -> list[str]:
+    return [str(x) for x in as_list(value)]
+
+
+def product_of(row: Row, attributes: dict[str, Any]) -> Product | None:
     """From a row of items_shuffle.json, or from one that WebShop has already processed."""
+    is_product = "name" in row or "title" in row
+    require(is_product, "a product needs a name. If these are goals, add products=FILE.")
+    if not (row.get("name") or row.get("title")):  # the full shop has some empty records
+        return None
     asin = str(cell(row, "asin"))
     prices = re.findall(r"\d[\d,]*(?:\.\d+)?", str(cell(row, "pricing", default="")))
     options = nested(cell(row, "options", "customization_options", default={}))
@@ -66,10 +74,8 @@ def product_of(row: Row, attributes: dict[str, Any]) -> Product:
         query=str(cell(row, "query", default="")).lower().strip(),
         categories=[c.strip() for c in cell(row, "product_category", default="").split("\u203a")],
         description=str(cell(row, "description", "full_description", default="")),
-        features=list(
-            map(str, as_list(cell(row, "bulletpoints", "small_description", default=[])))
-        ),
-        attributes=list(map(str, as_list(own))),
+        features=texts_of(cell(row, "bulletpoints", "small_description", default=[])),
+        attributes=texts_of(own),
         options={
             name.lower(): list(dict.fromkeys(map(option_value, values)))
             for name, values in options.items()
@@ -84,24 +90,12 @@ def option_value(value: Any) -> str:
     return text.strip().replace("/", " | ").lower()
 
 
-def by_asin(file: str) -> dict[str, Any]:
-    """One of WebShop's files that hold a single object, with a key for each product."""
-    rows = read_rows(file, ("asin",))
-    require(len(rows) == 1, f"{file} must hold one JSON object, with a key for each asin.")
-    return dict(rows[0])
-
-
-def read_products(file: str | None, attributes: str | None) -> Iterator[Product]:
-    listed, seen = by_asin(attributes) if attributes else {}, set()
-    for row in stream_rows(file, ("asin",)) if file else generated_rows():
-        require(
-            "name" in row or "title" in row,
-            f"{row.where}: a product needs a name. If these are goals, add products=FILE.",
-        )
-        try:  # the full shop has some empty records
-            product = product_of(row, listed) if row.get("name") or row.get("title") else None
-        except (AttributeError, KeyError, TypeError) as error:
-            raise UserError(f"{row.where}: not a WebShop product ({describe(error)}).") from error
+def read_products(file: Any, attributes: str | None, encoding: str | None) -> Iterator[Product]:
+    listed, *others = read_rows(attributes, ("asin",), encoding) if attributes else [Row()]
+    require(not others, f"{attributes} must hold one JSON object, with a key for each asin.")
+    by_asin, seen = dict(listed), set()
+    rows = corpus_rows(file, ("asin",), encoding) if file else generated_rows()
+    for product in map_rows(lambda row: product_of(row, by_asin), rows, "WebShop product"):
         if product and product.asin not in seen:
             seen.add(product.asin)
             yield product
@@ -113,55 +107,35 @@ def searchable(product: Product) -> str:
 
 
 @once
-def load_products(file: str | None, attributes: str | None) -> tuple[Sequence[Product], Bm25]:
+def load_products(file: Any, attributes: Any, encoding: Any) -> tuple[Sequence[Product], Bm25]:
     """A large shop is read once, and from then on comes from the disk as it is needed."""
+    read = read_products(file, attributes, encoding)  # a generator, which has not yet begun
     if not is_large(file):
-        products = list(read_products(file, attributes))
+        products = list(read)
         return products, Bm25([searchable(product) for product in products])
-    files = [x for x in (file, attributes) if x]
-    stored = Stored(
-        files, lambda: map(vars, read_products(file, attributes)), lambda x: Product(**x)
-    )
-    return stored, Bm25(Stored([str(stored.folder / "values")], lambda: map(searchable, stored)))
+    stored = Stored([file, attributes, encoding], map(vars, read), lambda x: Product(**x))
+    return stored, Bm25(Stored([str(stored.folder / "values")], map(searchable, stored)))
 
 
-class ByAsin(Mapping):
-    def __init__(self, products: Sequence[Product]) -> None:
-        def read() -> Iterator[str]:
-            return (product.asin for product in products)
-
-        asins = (
-            Stored([str(products.folder / "ends.npy")], read)
-            if isinstance(products, Stored)
-            else read()
-        )
-        self.products, self.places = products, {asin: i for i, asin in enumerate(asins)}
-
-    def __getitem__(self, asin: str) -> Product:
-        return self.products[self.places[asin]]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.places)
-
-    def __len__(self) -> int:
-        return len(self.places)
+def places_by_asin(products: Sequence[Product]) -> dict[str, int]:
+    asins: Iterable[str] = (product.asin for product in products)
+    if isinstance(products, Stored):
+        asins = Stored([str(products.folder / "ends.npy")], asins)
+    return {asin: i for i, asin in enumerate(asins)}
 
 
-def goal_of(row: Row, products: Mapping[str, Product]) -> Goal:
+def goal_of(row: Row, product: Product) -> Goal:
     """A row without `price_upper` gets a limit above the price, always the same one."""
-    product = products[str(cell(row, "asin"))]
     text = str(cell(row, "instruction", "instruction_text", "question")).strip()
     if not (limit := cell(row, "price_upper", default=0)):
         limit = (product.price // 10 + random.Random(text).randint(1, 4)) * 10
         text = f"{text.rstrip('.')}, and price lower than {limit:.2f} dollars"
-    require(re.fullmatch(r"[\d.]+", str(limit)), f"{row.where}: price_upper must be a number.")
+    require(re.fullmatch(r"[\d.]+", str(limit)), "price_upper must be a number.")
     wanted = row.get("instruction_attributes", row.get("attributes"))
     chosen = nested(cell(row, "instruction_options", "goal_options", default=[]))
     options = chosen.values() if isinstance(chosen, dict) else as_list(chosen)
-    attributes = list(map(str, as_list(wanted or [])))
-    return Goal(
-        located(text, row), product, attributes, [str(x) for x in options if x], float(limit)
-    )
+    values = [str(x) for x in options if x]
+    return Goal(located(text, row), product, texts_of(wanted or []), values, float(limit))
 
 
 def goal_rows(product: Product) -> list[Row]:
@@ -181,12 +155,17 @@ def goal_rows(product: Product) -> list[Row]:
 
 @once
 def load_goals(
-    file: str | None, shop: str | None, attributes: str | None, split: str, holdout: float
+    file: Any, shop: Any, attributes: Any, encoding: str | None, split: str, holdout: float
 ) -> list[Goal]:
-    products = ByAsin(load_products(shop, attributes)[0])
-    rows = read_rows(file, ("asin",)) if file else []
+    products, _ = load_products(shop, attributes, encoding)
+    places, rows = places_by_asin(products), read_rows(file, ("asin",), encoding) if file else []
+
+    def goal_if_sold(row: Row) -> Goal | None:
+        place = places.get(str(cell(row, "asin")))
+        return None if place is None else goal_of(row, products[place])
+
     if not rows:
-        rows = [row for product in products.values() for row in goal_rows(product)]
+        rows = [row for product in products for row in goal_rows(product)]
     elif all(type(x) is list for x in rows[0].values()):
         rows = [  # items_human_ins.json: one object, with a list for each product
             Row({"asin": asin, **goal}, f"{file}, {asin}")
@@ -194,7 +173,7 @@ def load_goals(
             for goal in goals
             if isinstance(goal, dict)
         ]
-    goals = [goal_of(row, products) for row in rows if str(cell(row, "asin")) in products]
+    goals = list(filter(None, map_rows(goal_if_sold, rows, "goal")))
     require(goals, f"{file or shop} gives no goal for these products. Check attributes=FILE.")
     if len(goals) < len(rows) and split == "train":
         print(f"{file}: left out {len(rows) - len(goals)} goals whose product is not in {shop}.")

@@ -6,13 +6,14 @@ earns 0 if no code was run, 0.1 if it is wrong, and 1 if math-verify finds it ri
 
 import random
 import re
+from dataclasses import dataclass
 
-from envs.agents.data import cell, once, pick, question_of, take_split
+from envs.agents.data import Agent, cell, once, pick, question_of, take_split
 from envs.agents.sandbox import run_python, sandbox_works
 from envs.agents.tools import Reset, Step, Tools, finish, observe, prompt
 from shared.errors import import_extra, require
 from shared.text_envs.rewards import as_number, ordinary
-from shared.text_envs.tables import Row, read_rows
+from shared.text_envs.tables import Row, map_rows, read_rows
 
 SYSTEM = (
     "Solve the problem with Python. Write code in a ```python block to see what it prints. "
@@ -41,7 +42,7 @@ def problem_of(row: Row) -> tuple[str, str]:
     """The question and answer of a GSM8K, MATH or orz_math row."""
     answer = cell(row, "answer", "final_answer", "ground_truth")
     if isinstance(answer, dict):
-        answer = cell(Row(answer, row.where), "value")
+        answer = cell(Row(answer), "value")
     _, marked, final = str(answer).rpartition("####")
     return question_of(row), (final.replace(",", "") if marked else final).strip()
 
@@ -54,33 +55,29 @@ def spellings(answer: str, decimal_comma: bool) -> list[str]:
 
 
 @once
-def load(data: str | None, split: str, holdout: float) -> list[tuple[str, str]]:
-    rows = read_rows(data, ("question", "prompt", "problem")) if data else generated_rows()
-    return take_split([problem_of(row) for row in rows], lambda p: p[0], split, holdout)
+def load(data: str | None, encoding: str | None, split: str, holdout: float) -> list[tuple]:
+    expected = ("question", "prompt", "problem")
+    rows = read_rows(data, expected, encoding) if data else generated_rows()
+    return take_split(list(map_rows(problem_of, rows)), lambda p: p[0], split, holdout)
 
 
-class Code:
+@dataclass(eq=False, kw_only=True)
+class Code(Agent):
+    seconds: float = 10
+    guided: bool = False
+    risk_my_files_and_network: bool = False
     heavy = True  # math-verify's time limit is a signal, so it needs a main thread
     max_new_tokens, max_turns = 512, 8
 
-    def __init__(
-        self,
-        data: str | None = None,
-        split: str = "train",
-        holdout: float = 0.1,
-        seconds: float = 10,
-        guided: bool = False,
-        risk_my_files_and_network: bool = False,
-        native: bool = False,
-    ) -> None:
-        require(type(seconds) in (int, float) and seconds > 0, "seconds must be above 0.")
-        self.problems, self.seconds, self.guided = load(data, split, holdout), seconds, guided
+    def __post_init__(self) -> None:
+        require(type(self.seconds) in (int, float) and self.seconds > 0, "seconds must be above 0.")
+        require(not (self.guided and self.native), "guided starts code blocks, not native calls.")
+        self.problems = load(self.data, self.data_encoding, self.split, self.holdout)
         # Outside a spreadsheet, 3,5 is a list of two answers.
-        self.decimal_comma = not str(data).lower().endswith((".json", ".jsonl", ".parquet"))
-        require(not (guided and native), "guided starts code blocks, not native calls.")
-        self.tools = Tools(self.python, native=native)
+        self.decimal_comma = not str(self.data).lower().endswith((".json", ".jsonl", ".parquet"))
+        self.tools = Tools(self.python, native=self.native)
         self.math = import_extra("math_verify", "code")
-        self.sandboxed = sandbox_works(optional=risk_my_files_and_network is True)
+        self.sandboxed = sandbox_works(optional=self.risk_my_files_and_network is True)
 
     def reset(self, *, seed: int) -> Reset:
         question, self.answer = pick(self.problems, seed)
@@ -106,10 +103,7 @@ class Code:
             if not block[2]:
                 return observe("Error: the code block is not closed with ```.")
             return observe(self.python(block[1]))
-        expected = [
-            x
-            for way in spellings(self.answer, self.decimal_comma)
-            for x in self.math.parse(f"\\boxed{{{way}}}")
-        ]
+        ways = spellings(self.answer, self.decimal_comma)
+        expected = [x for way in ways for x in self.math.parse(f"\\boxed{{{way}}}")]
         right = self.math.verify(expected, self.math.parse(reply))
         return finish((1.0 if right else 0.1) if self.ran_code else 0.0, success=right)

@@ -6,15 +6,15 @@ import threading
 import urllib.parse
 import urllib.request
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
-from envs.agents.data import cache_folder, cell, nested
+from envs.agents.data import cache_folder, cell
 from envs.agents.stored import Stored, built_once
 from shared.errors import UserError, describe, import_extra, require
-from shared.text_envs.tables import Row
+from shared.text_envs.tables import Row, nested
 
 TEXT_COLUMNS = ("contents", "text", "content", "wikipedia_content", "snippet")
 
@@ -33,7 +33,7 @@ def passages_of(row: Row) -> list[str]:
             context = zip(context["title"], context["sentences"], strict=True)
         return [f"{title}: {''.join(sentences)}" for title, sentences in context]
     except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{row.where}: context must hold titles with sentences.") from error
+        raise UserError("context must hold titles with sentences.") from error
 
 
 def best(scores: np.ndarray, count: int) -> list[int]:
@@ -90,18 +90,15 @@ class Dense:
         for passage in [passages.folder.name] if isinstance(passages, Stored) else passages:
             identity.update(ascii(passage).encode())
         path = cache_folder() / f"index-{identity.hexdigest()[:24]}.npy"
-        with FileLock(path.with_suffix(".lock")):  # other ranks wait for the first one's index
-            if not path.exists():
-                print(f"Embedding {len(passages)} passages into {path}", flush=True)
-                shape, draft = (len(passages), model.config.hidden_size), path.with_suffix(".tmp")
-                vectors = np.lib.format.open_memmap(draft, "w+", np.float32, shape)
-                for i in range(0, len(passages), 32):
-                    vectors[i : i + 32] = self.embed(
-                        [f"passage: {p}" for p in passages[i : i + 32]]
-                    )
-                vectors.flush()
-                draft.replace(path)
-        self.vectors = np.load(path, mmap_mode="r")
+        self.vectors = np.load(built_once(path, self.write_index), mmap_mode="r")
+
+    def write_index(self, draft: Path) -> None:
+        print(f"Embedding {len(self.passages)} passages into {draft.parent}", flush=True)
+        shape = len(self.passages), self.model.config.hidden_size
+        vectors = np.lib.format.open_memmap(draft, "w+", np.float32, shape)
+        for i in range(0, len(self.passages), 32):
+            vectors[i : i + 32] = self.embed([f"passage: {p}" for p in self.passages[i : i + 32]])
+        vectors.flush()
 
     def embed(self, texts: list[str]) -> np.ndarray:
         """The mean over each text's tokens, scaled to length 1."""
@@ -141,5 +138,5 @@ class Endpoint:
         request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
         with urllib.request.urlopen(request, timeout=30) as response:
             hits: list[Any] = json.load(response)["results"]
-        rows = [Row(hit, "A search result") for hit in hits]
+        rows = [Row(hit) for hit in hits]
         return [passages_of(row)[0] for row in rows if cell(row, *TEXT_COLUMNS, default="")][:count]

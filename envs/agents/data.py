@@ -1,25 +1,42 @@
 """The agents' problems: loading them once, holding some out, and picking one by seed."""
 
-import ast
+import difflib
 import functools
 import hashlib
-import io
-import json
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from PIL import Image
-
-from shared.errors import UserError, describe, require
+from shared.errors import UserError, require
+from shared.text_envs.messages import chat_of, open_image
 from shared.text_envs.tables import Row
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+
+@dataclass(eq=False)
+class Agent:
+    """The options of each agent whose problems are rows. A subclass adds its own as fields."""
+
+    data: str | None = None
+    split: str = "train"
+    holdout: float = 0.1
+    native: bool = field(default=False, kw_only=True)
+    data_encoding: str | None = field(default=None, kw_only=True)
+
+
+def stamps(values: Iterable[Any]) -> list[Any]:
+    """Each text among `values`. One that names a file comes with its size and its time."""
+    return [
+        (os.path.abspath(x), os.stat(x).st_size, os.stat(x).st_mtime_ns) if os.path.exists(x) else x
+        for x in values
+        if isinstance(x, str)
+    ]
 
 
 def once(load: Callable[P, T]) -> Callable[P, T]:
@@ -29,9 +46,7 @@ def once(load: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(load)
     def shared(*args: P.args, **kwargs: P.kwargs) -> T:
-        values = [*args, *kwargs.values()]
-        files = [x for x in values if isinstance(x, str) and os.path.exists(x)]
-        key = repr((args, kwargs, [(os.path.abspath(x), os.stat(x).st_mtime_ns) for x in files]))
+        key = repr((args, kwargs, stamps([*args, *kwargs.values()])))
         with lock:
             if key not in results:
                 results[key] = load(*args, **kwargs)
@@ -79,29 +94,21 @@ def names_of(option: Any) -> list[str]:
     return [str(name).strip() for name in listed if str(name).strip()]
 
 
+def require_tasks(tasks: Iterable[str], known: Collection[str], package: str) -> None:
+    for task in tasks:
+        if task not in known:
+            nearest = difflib.get_close_matches(task, known, n=1, cutoff=0)[0]
+            raise UserError(f"{package} has no task {task!r}. Did you mean {nearest}?")
+
+
 def cell(row: Row, *names: str, default: Any = None) -> Any:
     """The first of these columns that the row fills. Without a default, one must be."""
     for name in names:
         value = row.get(name)
         if value not in (None, "", []) and value == value:  # NaN is an empty cell
             return value
-    missing = f"{row.where}: no {' or '.join(names)}. Its columns: {', '.join(row)[:200]}."
-    require(default is not None, missing)
+    require(default is not None, f"no {' or '.join(names)}. Its columns: {', '.join(row)[:200]}.")
     return default
-
-
-def nested(value: Any) -> Any:
-    """A list or object, which CSV holds as JSON or as Python prints it. Other values stay."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError):
-                return parse(value.strip())
-    return value
-
-
-def as_list(value: Any) -> list[Any]:
-    value = nested(value)
-    return value if isinstance(value, list) else [value]
 
 
 class Question(str):
@@ -117,24 +124,23 @@ def located(text: str, row: Row) -> Question:
 
 
 def question_of(row: Row) -> str:
-    """From text, or from the last user message of a chat in either common spelling."""
-    question = cell(row, "question", "prompt", "messages", "problem")
-    chat = nested(question)
-    if not (isinstance(chat, list) and all(isinstance(message, dict) for message in chat)):
-        return located(str(question).strip(), row)
-    asked = [m for m in chat if m.get("role", m.get("from")) in ("user", "human")]
-    text = asked[-1].get("content", asked[-1].get("value")) if asked else None
-    require(isinstance(text, str), f"{row.where}: the messages have no text from the user.")
-    return located(str(text).strip(), row)
+    """Its text, or the last user message of its chat."""
+    chat = chat_of(cell(row, "question", "prompt", "messages", "problem"))
+    asked = [message.get("content") for message in chat if message.get("role") == "user"]
+    require(asked and isinstance(asked[-1], str), "the messages have no text from the user.")
+    return located(str(asked[-1]).strip(), row)
 
 
-def open_image(source: Any, where: str) -> Image.Image:
-    """From a path, or from bytes as Parquet files hold them."""
-    source = (source.get("bytes") or source.get("path")) if isinstance(source, dict) else source
-    if isinstance(source, Image.Image):
-        return source
+def check_image(row: Row, image: Any) -> None:
+    """Make this the row's image. A missing file shows now, and not in mid-run."""
+    if isinstance(image, str):
+        image = Path(row.folder, image)
+        require(image.is_file(), f"there is no image {image}.")
+    row[row.spelled("image")] = image
+
+
+def image_of(row: Row) -> Any:
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            return image.convert("RGB")
-    except (OSError, ValueError, AttributeError) as error:
-        raise UserError(f"{where}: cannot open the image ({describe(error)[:200]}).") from error
+        return open_image(row["image"])
+    except UserError as error:
+        raise UserError(f"{row.where}: {error}") from error

@@ -8,18 +8,28 @@ import json
 import math
 import re
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock
 from PIL import Image
 
 from envs.agents.browser import Browser
-from envs.agents.data import cache_folder, cell, nested, once, open_image, pick, take_split
+from envs.agents.data import (
+    Agent,
+    cache_folder,
+    cell,
+    check_image,
+    image_of,
+    once,
+    pick,
+    take_split,
+)
 from envs.agents.search import f1
+from envs.agents.stored import built_once
 from envs.agents.tools import Reset, Step, Tools, finish, prompt
 from shared.errors import require
-from shared.text_envs.tables import Row, read_rows
+from shared.text_envs.tables import Row, map_rows, nested, read_rows
 
 RADIUS = 0.05 * math.sqrt(2)  # around a target that is a point, with the screen as a unit square
 PATCH = 28  # Qwen-VL's processor would resize any side that is no multiple of this
@@ -44,15 +54,14 @@ def miniwob_row(browser: Browser, number: int, folder: Path) -> dict[str, Any] |
 
 def miniwob_rows(count: int) -> str:
     """The default data, made once from MiniWoB screenshots. Returns the file."""
-    path = cache_folder() / f"gui-{count}" / "rows.json"
-    path.parent.mkdir(exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            with closing(Browser()) as browser:
-                rows = [miniwob_row(browser, number, path.parent) for number in range(count)]
-            path.with_suffix(".tmp").write_text(json.dumps([row for row in rows if row]))
-            path.with_suffix(".tmp").replace(path)
-    return str(path)
+
+    def write(draft: Path) -> None:
+        with closing(Browser()) as browser:
+            rows = [miniwob_row(browser, number, draft.parent) for number in range(count)]
+        draft.write_text(json.dumps([row for row in rows if row]))
+
+    (folder := cache_folder() / f"gui-{count}").mkdir(exist_ok=True)
+    return str(built_once(folder / "rows.json", write))
 
 
 def target_of(row: Row, action: str) -> Any:
@@ -60,7 +69,7 @@ def target_of(row: Row, action: str) -> Any:
     if action == "click":
         box = nested(cell(row, "gt_bbox"))
         numbers = isinstance(box, list) and all(type(x) in (int, float) for x in box)
-        require(numbers and len(box) in (2, 4), f"{row.where}: gt_bbox must be 2 or 4 numbers.")
+        require(numbers and len(box) in (2, 4), "gt_bbox must be 2 or 4 numbers.")
         return box
     text = str(cell(row, "gt_input_text"))
     if text.strip().lower() == "no input text":  # GUI-R1's mark for none: any will do
@@ -68,7 +77,7 @@ def target_of(row: Row, action: str) -> Any:
     if action == "type":
         return text
     named = re.findall("|".join(DIRECTIONS), text.lower())
-    require(named, f"{row.where}: a scroll's gt_input_text must be {', '.join(DIRECTIONS)}.")
+    require(named, f"a scroll's gt_input_text must be {', '.join(DIRECTIONS)}.")
     return named[0]
 
 
@@ -78,41 +87,38 @@ def shrunk(image: Image.Image, max_pixels: int) -> Image.Image:
     return image.resize((width, height)) if scale < 1 else image
 
 
+def problem_of(row: Row) -> tuple[Any, ...] | None:
+    if (action := str(cell(row, "gt_action")).strip().lower()) not in ACTIONS:
+        return None
+    check_image(row, cell(row, "image"))
+    return row, str(cell(row, "instruction", "question")), action, target_of(row, action)
+
+
 @once
-def load(data: str | None, screenshots: int, split: str, holdout: float) -> list[Any]:
+def load(data: Any, encoding: Any, screenshots: int, split: str, holdout: float) -> list[Any]:
     require(type(screenshots) is int and screenshots > 0, "screenshots must be at least 1.")
     data = data or miniwob_rows(screenshots)
-    rows, problems = read_rows(data, ("instruction",)), []
-    for row in rows:
-        if (action := str(cell(row, "gt_action")).strip().lower()) in ACTIONS:
-            if isinstance(image := cell(row, "image"), str):
-                image = Path(data).parent / image
-                require(image.is_file(), f"{row.where}: there is no image {image}.")
-            goal = str(cell(row, "instruction", "question"))
-            problems.append((row, goal, image, action, target_of(row, action)))
+    rows = read_rows(data, ("instruction",), encoding)
+    problems = list(filter(None, map_rows(problem_of, rows)))
     require(problems, f"{data} has no row whose gt_action is {', '.join(ACTIONS)}.")
     if len(problems) < len(rows) and split == "train":
         print(f"{data}: left out {len(rows) - len(problems)} rows with other actions.")
     return take_split(problems, lambda problem: problem[1], split, holdout)
 
 
-class Gui:
+@dataclass(eq=False, kw_only=True)
+class Gui(Agent):
+    screenshots: int = 120
+    max_pixels: int = 1_258_291  # a larger screenshot is shrunk, and clicks count in the shrunk one
     max_new_tokens, max_turns = 256, 4
 
-    def __init__(
-        self,
-        data: str | None = None,
-        split: str = "train",
-        holdout: float = 0.1,
-        screenshots: int = 120,
-        max_pixels: int = 1_258_291,
-        native: bool = False,
-    ) -> None:
-        """Larger screenshots than `max_pixels` are shrunk, and clicks count in the shrunk one."""
-        require(isinstance(max_pixels, int) and max_pixels >= PATCH**2, "max_pixels is too small.")
-        self.max_pixels = max_pixels
-        self.problems = load(data, screenshots, split, holdout)
-        self.tools = Tools(self.click, self.type, self.scroll, native=native)
+    def __post_init__(self) -> None:
+        is_enough = isinstance(self.max_pixels, int) and self.max_pixels >= PATCH**2
+        require(is_enough, "max_pixels is too small.")
+        self.problems = load(
+            self.data, self.data_encoding, self.screenshots, self.split, self.holdout
+        )
+        self.tools = Tools(self.click, self.type, self.scroll, native=self.native)
 
     def click(self, x: float, y: float) -> str:
         """Click at a pixel, counted from the top left."""
@@ -132,8 +138,8 @@ class Gui:
         return f"pyautogui.{function}({5 if direction in ('up', 'right') else -5})"
 
     def reset(self, *, seed: int) -> Reset:
-        row, goal, source, self.action, self.target = pick(self.problems, seed)
-        image = open_image(source, row.where)
+        row, goal, self.action, self.target = pick(self.problems, seed)
+        image = image_of(row)
         self.full_size, image = image.size, shrunk(image, self.max_pixels)
         self.size, self.chosen = image.size, None
         text = f"The screen is {image.width} x {image.height} pixels.\nTask: {goal}"

@@ -4,24 +4,14 @@ The reward is the page's own, with no limit or penalty on wall time. A failure e
 than the page's -1: otherwise running out of turns would pay better than trying.
 """
 
-import difflib
 import json
 from typing import Any, Literal
 
 from envs.agents.browser import Browser, pages
-from envs.agents.data import cell, names_of, pick
-from envs.agents.tools import (
-    BadCall,
-    Reset,
-    Step,
-    Tools,
-    cut,
-    finish,
-    first_object,
-    prompt,
-)
+from envs.agents.data import cell, names_of, pick, require_tasks
+from envs.agents.tools import BadCall, Reset, Step, Tools, cut, finish, first_object, prompt
 from shared.errors import import_extra, require
-from shared.text_envs.tables import read_rows
+from shared.text_envs.tables import map_rows, read_rows
 
 # Tasks that a page's text is enough for. The variants of one task stay on the same side.
 TRAIN_TASKS = """click-button,click-button-sequence,click-checkboxes,click-checkboxes-large,
@@ -72,19 +62,19 @@ class MiniWob:
         tasks: Any = "",
         eval_tasks: Any = "",
         native: bool = False,
+        data_encoding: str | None = None,
     ) -> None:
         """`tasks` or `data` alone, with no `eval_tasks`, is validated on other seeds."""
         require(not (data and tasks), "Name MiniWoB's tasks in --data or in tasks=, not both.")
         if data:
-            tasks = [cell(row, "task") for row in read_rows(data, ("task",))]
+            rows = read_rows(data, ("task",), data_encoding)
+            tasks = list(map_rows(lambda row: cell(row, "task"), rows))
         train, test = tasks or TRAIN_TASKS, eval_tasks or tasks or TEST_TASKS
         if not tasks:
             train = [task for task in names_of(train) if task not in names_of(test)]
         self.tasks, self.split = names_of(train if split == "train" else test), split
         require(self.tasks, "There is no MiniWoB task to play.")
-        for task in {*names_of(train), *names_of(test)} - pages().keys():
-            nearest = difflib.get_close_matches(task, pages(), n=1, cutoff=0)[0]
-            require(False, f"MiniWoB has no task {task!r}. Did you mean {nearest}?")
+        require_tasks(names_of(train) + names_of(test), pages(), "MiniWoB")
         self.tools = Tools(self.click, self.type, self.select, self.press, native=native)
         self.webdriver, self.browser = import_extra("selenium.webdriver", "miniwob"), Browser()
 
@@ -128,9 +118,8 @@ class MiniWob:
     def reset(self, *, seed: int) -> Reset:
         self.browser.start(pick(self.tasks, seed), f"{self.split} {seed}")
         page = self.browser.read()
-        system = (
-            f"Do the task. {self.tools.instructions}" if self.tools else SYSTEM + self.tools.listing
-        )
+        native = f"Do the task. {self.tools.instructions}"
+        system = native if self.tools else SYSTEM + self.tools.listing
         return prompt(system, f"{cut(self.look(page))}\nTask: {page['goal']}")
 
     def step(self, reply: str) -> Step:

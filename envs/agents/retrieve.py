@@ -1,28 +1,23 @@
 """`--env retrieve`: `search`, with passages found by their E5 embeddings instead of their words."""
 
+from dataclasses import dataclass, field
+from typing import Any
+
 from envs.agents.corpus import Dense
 from envs.agents.data import once
-from envs.agents.search import Search, load, read_corpus
-
-ENCODER = "intfloat/e5-small-v2"
+from envs.agents.search import Search, read_corpus
 
 
 @once
-def load_index(data: str | None, corpus: str | None, encoder: str, device: str) -> Dense:
-    return Dense(read_corpus(data, corpus), encoder, device)
+def load_index(data: Any, corpus: Any, encoding: Any, encoder: str, device: str) -> Dense:
+    return Dense(read_corpus(data, corpus, encoding), encoder, device)
 
 
+@dataclass(eq=False, kw_only=True)
 class Retrieve(Search):
-    def __init__(
-        self,
-        data: str | None = None,
-        split: str = "train",
-        holdout: float = 0.1,
-        corpus: str | None = None,
-        encoder: str = ENCODER,
-        encoder_device: str = "cpu",
-        guided: bool = False,
-        native: bool = False,
-    ) -> None:
-        self.problems, self.guided, self.native = load(data, split, holdout), guided, native
-        self.index = load_index(None if corpus else data, corpus, encoder, encoder_device)
+    endpoint: None = field(default=None, init=False)  # not one of its options
+    encoder: str = "intfloat/e5-small-v2"
+    encoder_device: str = "cpu"
+
+    def load_index(self, data: str | None) -> Dense:
+        return load_index(data, self.corpus, self.data_encoding, self.encoder, self.encoder_device)

@@ -4,16 +4,16 @@ Each turn pays the change in the simulator's score, over 100, so an episode earn
 gained, however it ends. Focusing on the wrong object ends it at a score of -100.
 """
 
-import difflib
 import os
 import shutil
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
-from envs.agents.data import cell, names_of, pick, take_split
+from envs.agents.data import Agent, cell, names_of, pick, require_tasks, take_split
 from envs.agents.tools import Reset, Step, Tools, cut, finish, prompt
 from shared.errors import UserError, import_extra, require
-from shared.text_envs.tables import Row, read_rows
+from shared.text_envs.tables import Row, map_rows, read_rows
 
 # The simulator orders objects by their hashes, which Java draws at random unless told otherwise.
 # The last two options make it start sooner, and keep each copy to about one core.
@@ -22,37 +22,30 @@ JAVA = "-XX:+UnlockExperimentalVMOptions -XX:hashCode=2 -XX:+UseSerialGC -XX:Tie
 
 def variation_of(row: Row) -> tuple[str, int]:
     number = str(cell(row, "variation_idx")).removesuffix(".0")
-    require(number.isdecimal(), f"{row.where}: variation_idx must be a whole number.")
+    require(number.isdecimal(), "variation_idx must be a whole number.")
     return str(cell(row, "task_name")).strip(), int(number)
 
 
-class ScienceWorld:
+@dataclass(eq=False, kw_only=True)
+class ScienceWorld(Agent):
+    tasks: Any = ""  # without `data`, the simulator's training and development variations of these
+    simplifications: str = "easy"
     heavy = True  # one Java process each
     max_new_tokens, max_turns = 256, 20
 
-    def __init__(
-        self,
-        data: str | None = None,
-        split: str = "train",
-        holdout: float = 0.1,
-        tasks: Any = "",
-        simplifications: str = "easy",
-        native: bool = False,
-    ) -> None:
-        """Without `data`, the simulator's own training and development variations of `tasks`."""
-        package = import_extra("scienceworld", "scienceworld")
+    def __post_init__(self) -> None:
+        package, data = import_extra("scienceworld", "scienceworld"), self.data
         require(shutil.which("java"), "ScienceWorld needs Java: apt-get install default-jre.")
-        require(not (data and tasks), "Name ScienceWorld's tasks in --data or tasks=, not both.")
-        rows = [variation_of(row) for row in read_rows(data, ("task_name",))] if data else []
-        known = list(package.constants.ID2TASK.values())
-        self.tasks = sorted({task for task, _ in rows}) or names_of(tasks) or known
-        for task in set(self.tasks) - set(known):
-            nearest = difflib.get_close_matches(task, known, n=1, cutoff=0)[0]
-            raise UserError(f"ScienceWorld has no task {task!r}. Did you mean {nearest}?")
-        self.listed = take_split(rows, str, split, holdout) if data else []
-        self.split, self.simplifications = split, ",".join(names_of(simplifications))
+        require(
+            not (data and self.tasks), "Name ScienceWorld's tasks in --data or tasks=, not both."
+        )
+        rows = read_rows(data, ("task_name",), self.data_encoding) if data else []
+        listed, known = list(map_rows(variation_of, rows)), list(package.constants.ID2TASK.values())
+        self.tasks = sorted({task for task, _ in listed}) or names_of(self.tasks) or known
+        require_tasks(self.tasks, known, "ScienceWorld")
+        self.listed = take_split(listed, str, self.split, self.holdout) if data else []
         self.variations: dict[str, list[int]] = {}
-        self.tools = Tools(self.act, native=native)
+        self.tools = Tools(self.act, native=self.native)
         options = f"{JAVA} {os.environ.get('JAVA_TOOL_OPTIONS', '')}"
         with patch.dict(os.environ, JAVA_TOOL_OPTIONS=options):
             self.world = package.ScienceWorldEnv(envStepLimit=10**9)  # --max-turns is the limit
@@ -61,7 +54,7 @@ class ScienceWorld:
         count = self.world.get_max_variations(task)
         require(variation < count, f"{task} has {count} variations: there is no {variation}.")
         try:
-            self.world.load(task, variation, self.simplifications)
+            self.world.load(task, variation, ",".join(names_of(self.simplifications)))
         except ValueError as error:
             raise UserError(f"ScienceWorld: {error}") from error
 

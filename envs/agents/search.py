@@ -3,20 +3,20 @@
 The answer earns its F1 against the right one, but only after at least one search.
 """
 
-import functools
 import random
 import re
 import string
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from envs.agents.corpus import TEXT_COLUMNS, Bm25, Endpoint, passages_of
-from envs.agents.data import as_list, cell, once, pick, question_of, take_split
-from envs.agents.stored import Stored, is_large, stream_rows
+from envs.agents.data import Agent, cell, once, pick, question_of, take_split
+from envs.agents.stored import Stored, corpus_rows, is_large
 from envs.agents.tools import OBSERVATION_CHARS, Reset, Step, Tools, cut, finish, prompt
 from shared.errors import require
-from shared.text_envs.tables import Row, read_rows
+from shared.text_envs.tables import Row, as_list, map_rows, read_rows
 
 HITS = 3
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
@@ -60,59 +60,58 @@ def f1(given: str, right: str) -> float:
     return 2 * (Counter(a) & Counter(b)).total() / max(1, len(a) + len(b))
 
 
-def questions_in(data: str | None) -> list[Row]:
-    return read_rows(data, ("question", "prompt")) if data else generated_rows()
+def problem_of(row: Row) -> tuple[str, list[str]]:
+    return question_of(row), list(map(str, as_list(cell(row, "answer", "golden_answers"))))
 
 
 @once
-def load(data: str | None, split: str, holdout: float) -> list[tuple[str, list[str]]]:
-    problems = [
-        (question_of(row), list(map(str, as_list(cell(row, "answer", "golden_answers")))))
-        for row in questions_in(data)
-    ]
-    return take_split(problems, lambda problem: problem[0], split, holdout)
+def load(data: str | None, encoding: str | None, split: str, holdout: float) -> list[Any]:
+    rows = read_rows(data, ("question", "prompt"), encoding) if data else generated_rows()
+    return take_split(list(map_rows(problem_of, rows)), lambda p: p[0], split, holdout)
 
 
-def distinct_passages(data: str | None, corpus: str | None) -> Iterator[str]:
+def distinct_passages(data: str | None, corpus: str | None, encoding: str | None) -> Iterator[str]:
     file, seen = corpus or data, set()
     expected = (*TEXT_COLUMNS, "context") if corpus else ("question", "prompt")
-    for row in stream_rows(file, expected) if file else generated_rows():
-        for passage in passages_of(row) if corpus or row.get("context") else ():
+    rows = corpus_rows(file, expected, encoding) if file else generated_rows()
+    for passages in map_rows(passages_of, (row for row in rows if corpus or row.get("context"))):
+        for passage in passages:
             if hash(passage) not in seen:
                 seen.add(hash(passage))
                 yield passage
-    require(seen, f"{data} has no context column to search. Pass --env-kwargs corpus=FILE.")
+    require(seen, f"{file} has no context column to search. Pass --env-kwargs corpus=FILE.")
 
 
-def read_corpus(data: str | None, corpus: str | None) -> Sequence[str]:
+def read_corpus(data: str | None, corpus: str | None, encoding: str | None = None) -> Sequence[str]:
     """The corpus file's passages, or else those that come with the questions."""
-    passages = functools.partial(distinct_passages, data, corpus)
-    return Stored([str(corpus or data)], passages) if is_large(corpus or data) else list(passages())
+    passages, file = distinct_passages(data, corpus, encoding), corpus or data
+    return Stored([file, encoding], passages) if is_large(file) else list(passages)
 
 
 @once
-def load_index(data: str | None, corpus: str | None, endpoint: str | None) -> Bm25 | Endpoint:
+def load_index(data: Any, corpus: Any, encoding: Any, endpoint: str | None) -> Bm25 | Endpoint:
     require(not (corpus and endpoint), "Pass a corpus or an endpoint, not both.")
-    return Endpoint(endpoint) if endpoint else Bm25(read_corpus(data, corpus))
+    return Endpoint(endpoint) if endpoint else Bm25(read_corpus(data, corpus, encoding))
 
 
-class Search:
+@dataclass(eq=False, kw_only=True)
+class Search(Agent):
+    corpus: str | None = None
+    endpoint: str | None = None
+    guided: bool = False
     max_new_tokens, max_turns = 256, 4
-    guided = native = False
-    index: Any  # has search(query, count)
 
-    def __init__(
-        self,
-        data: str | None = None,
-        split: str = "train",
-        holdout: float = 0.1,
-        corpus: str | None = None,
-        endpoint: str | None = None,
-        guided: bool = False,
-        native: bool = False,
-    ) -> None:
-        self.problems, self.guided, self.native = load(data, split, holdout), guided, native
-        self.index = load_index(None if corpus else data, corpus, endpoint)
+    def __post_init__(self) -> None:
+        self.problems = self.load_problems()
+        # A corpus stands in for the questions' own passages, so both splits share one index.
+        self.index = self.load_index(None if self.corpus else self.data)
+
+    def load_problems(self) -> list[Any]:
+        return load(self.data, self.data_encoding, self.split, self.holdout)
+
+    def load_index(self, data: str | None) -> Any:
+        """Something that has search(query, count)."""
+        return load_index(data, self.corpus, self.data_encoding, self.endpoint)
 
     @classmethod
     def build_caches(cls, **options: Any) -> None:

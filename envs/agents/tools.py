@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any, Literal, get_origin, get_type_hints
 
 from shared.text_envs.tools import KINDS, BadCall, call_tool, kind_of
-from shared.text_envs.tools import convert as convert
 
 Messages = list[dict[str, Any]]
 Reset = tuple[Messages, dict[str, Any]]
@@ -71,14 +70,14 @@ class Tools(list):
         super().__init__(functions if native else ())
         self.called: list[str] = []  # natively, by the last reply
         self.functions = {function.__name__: function for function in functions}
-        self.hints, lines = {}, []
+        lines = []
         for name, function in self.functions.items():
-            hints = get_type_hints(function)
-            self.hints[name] = {p: hints.get(p) for p in inspect.signature(function).parameters}
-            for parameter, hint in self.hints[name].items():
+            typed = get_type_hints(function)
+            hints = {p: typed.get(p) for p in inspect.signature(function).parameters}
+            for parameter, hint in hints.items():
                 if hint not in KINDS and get_origin(hint) is not Literal:
                     raise TypeError(f"{name}: {parameter} must be str, int, float, bool or Literal")
-            listed = ", ".join(f"{p}: {kind_of(hint)}" for p, hint in self.hints[name].items())
+            listed = ", ".join(f"{p}: {kind_of(hint)}" for p, hint in hints.items())
             lines.append(f"{name}({listed}): {inspect.getdoc(function) or ''}")
         self.listing = "\n".join(lines)
         self.instructions = f"Tools:\n{self.listing}\nCall one tool a turn, in this form:\n{REACT}"
@@ -106,8 +105,8 @@ class Tools(list):
         """The episode goes on. Each native call gets its result, in a message with role `tool`."""
         if not self.called:
             return observe(text, reward)
-        results = zip(
-            self.called, [cut(text)] + [f"Error: {ONE_CALL}"] * len(self.called), strict=False
-        )
-        messages = [{"role": "tool", "name": name, "content": x} for name, x in results]
+        messages = [
+            {"role": "tool", "name": x, "content": f"Error: {ONE_CALL}"} for x in self.called
+        ]
+        messages[0]["content"] = cut(text)
         return messages, reward, False, False, {"success": False}

@@ -6,18 +6,19 @@ The tools are `retrieve`'s. The answer earns 0.8 times its best F1, plus 0.2 aft
 import itertools
 import random
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw
 
 from envs.agents.corpus import Dense
-from envs.agents.data import as_list, cell, once, open_image, pick, question_of, take_split
-from envs.agents.retrieve import ENCODER
-from envs.agents.search import Search, f1, invented_names, read_corpus
+from envs.agents.data import cell, check_image, image_of, once, pick, question_of, take_split
+from envs.agents.retrieve import Retrieve
+from envs.agents.search import f1, invented_names
 from envs.agents.tools import Reset, Step, finish
 from shared.errors import require
-from shared.text_envs.tables import Row, read_rows
+from shared.text_envs.tables import Row, as_list, map_rows, read_rows
 
 COLOURS = ["red", "green", "blue", "yellow", "black", "white"]
 CORNERS = {"triangle": 3, "square": 4, "circle": 60}
@@ -36,66 +37,55 @@ def generated_rows() -> list[Row]:
     return rows
 
 
-def file_rows(data: str, images: str | None) -> list[Row]:
-    """Each with its `image`: a path from the file's folder, or found by `image_id` in `images`."""
-    rows, folder = read_rows(data, ("question",)), Path(data).parent
-    require(not images or Path(images).is_dir(), f"images={images} is not a folder.")
-    by_id = {p.stem: p for p in sorted(Path(images).rglob("*.*"))} if images else {}
-    for row in rows:
-        image = cell(row, "image", default="") or by_id.get(str(cell(row, "image_id")))
-        require(image, f"{row.where}: no image {row.get('image_id')}. Check images=FOLDER.")
-        if isinstance(image, str):
-            image = folder / image
-            require(image.is_file(), f"{row.where}: there is no image {image}.")
-        row[row.spelled("image")] = image
-    return rows
-
-
 def accepted(row: Row) -> tuple[list[str], list[tuple[float, float]]]:
     """The right answers as text, and the ranges that InfoSeek allows for a number."""
     listed = as_list(cell(row, "answer")) + as_list(cell(row, "answer_eval", default=[]))
     ranges = [x["range"] for x in listed if isinstance(x, dict) and "range" in x]
     require(
         all(type(r) is list and [type(x) in (int, float) for x in r] == [True] * 2 for r in ranges),
-        f"{row.where}: a range in answer_eval must be two numbers.",
+        "a range in answer_eval must be two numbers.",
     )
     return [str(x) for x in listed if not isinstance(x, dict)], ranges
 
 
 @once
-def load(data: str | None, images: str | None, split: str, holdout: float) -> list[Any]:
-    rows = file_rows(data, images) if data else generated_rows()
-    problems = [(row, question_of(row), *accepted(row)) for row in rows]
+def load(data: Any, encoding: Any, images: str | None, split: str, holdout: float) -> list[Any]:
+    """An image is a path from the file's folder, or is found by `image_id` in `images`."""
+    rows = read_rows(data, ("question",), encoding) if data else generated_rows()
+    require(not images or Path(images).is_dir(), f"images={images} is not a folder.")
+    by_id = {p.stem: p for p in sorted(Path(images).rglob("*.*"))} if images else {}
+
+    def problem_of(row: Row) -> tuple[Any, ...]:
+        image = cell(row, "image", default="") or by_id.get(str(cell(row, "image_id")))
+        require(image, f"no image {row.get('image_id')}. Check images=FOLDER.")
+        check_image(row, image)
+        return row, question_of(row), *accepted(row)
+
+    problems = list(map_rows(problem_of, rows))
     return take_split(problems, lambda p: str(cell(p[0], "image_id", "image")), split, holdout)
 
 
 @once
-def load_index(data: str | None, corpus: str | None, encoder: str, device: str) -> Dense:
-    generated = None if data or corpus else [row["context"] for row in generated_rows()]
-    return Dense(generated or read_corpus(data, corpus), encoder, device)
+def generated_index(encoder: str, device: str) -> Dense:
+    return Dense([row["context"] for row in generated_rows()], encoder, device)
 
 
-class VlmQa(Search):
+@dataclass(eq=False, kw_only=True)
+class VlmQa(Retrieve):
+    images: str | None = None
     max_turns = 5
 
-    def __init__(
-        self,
-        data: str | None = None,
-        split: str = "train",
-        holdout: float = 0.1,
-        images: str | None = None,
-        corpus: str | None = None,
-        encoder: str = ENCODER,
-        encoder_device: str = "cpu",
-        guided: bool = False,
-        native: bool = False,
-    ) -> None:
-        self.rows, self.guided, self.native = load(data, images, split, holdout), guided, native
-        self.index = load_index(None if corpus else data, corpus, encoder, encoder_device)
+    def load_problems(self) -> list[Any]:
+        return load(self.data, self.data_encoding, self.images, self.split, self.holdout)
+
+    def load_index(self, data: str | None) -> Dense:
+        if data or self.corpus:
+            return super().load_index(data)
+        return generated_index(self.encoder, self.encoder_device)
 
     def reset(self, *, seed: int) -> Reset:
-        row, question, self.answers, self.ranges = pick(self.rows, seed)
-        image = open_image(row["image"], row.where)
+        row, question, self.answers, self.ranges = pick(self.problems, seed)
+        image = image_of(row)
         content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
         return self.begin(content, row.where)
 

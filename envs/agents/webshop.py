@@ -1,10 +1,11 @@
 """`--env webshop`: find, configure and buy a product in a text shop, for WebShop's score."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from envs.agents.catalogue import Goal, Product, load_goals, load_products, option_value
-from envs.agents.data import pick
+from envs.agents.data import Agent, pick
 from envs.agents.stored import is_large
 from envs.agents.tools import BadCall, Reset, Step, Tools, cut, finish, prompt
 from shared.errors import import_extra
@@ -43,24 +44,18 @@ def score(bought: Product, chosen: list[str], goal: Goal) -> float:
     return type_score(bought, goal.product) * sum(met) / len(met)
 
 
-class WebShop:
+@dataclass(eq=False, kw_only=True)
+class WebShop(Agent):
+    products: str | None = None  # if given, `data` holds the goals, and otherwise the products
+    attributes: str | None = None
     max_new_tokens, max_turns = 256, 8
 
-    def __init__(
-        self,
-        data: str | None = None,
-        split: str = "train",
-        holdout: float = 0.1,
-        products: str | None = None,
-        attributes: str | None = None,
-        native: bool = False,
-    ) -> None:
-        """`data` holds the goals if `products` is given, and otherwise the products."""
+    def __post_init__(self) -> None:
         import_extra("rapidfuzz", "webshop")
-        goals, shop = (data, products) if products else (None, data)
-        self.products, self.index = load_products(shop, attributes)
-        self.goals = load_goals(goals, shop, attributes, split, holdout)
-        self.tools = Tools(self.search, self.click, native=native)
+        shop = self.products or self.data, self.attributes, self.data_encoding
+        self.stock, self.index = load_products(*shop)
+        self.goals = load_goals(self.products and self.data, *shop, self.split, self.holdout)
+        self.tools = Tools(self.search, self.click, native=self.native)
 
     @classmethod
     def build_caches(cls, **options: Any) -> None:
@@ -96,7 +91,7 @@ class WebShop:
 
     def search(self, query: str) -> str:
         """Search the shop, from any page."""
-        self.hits, self.page = [self.products[i] for i in self.index.rank(query, HITS)], 0
+        self.hits, self.page = [self.stock[i] for i in self.index.rank(query, HITS)], 0
         return self.results_page()
 
     def click(self, link: str) -> str:

@@ -1,7 +1,6 @@
 """Between chat messages and tokens, without ever rendering or encoding the history again."""
 
 import base64
-import functools
 import inspect
 import io
 import json
@@ -12,15 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
-from transformers.utils import find_adapter_config_file, logging
+import transformers
 
-from shared.errors import UserError, describe, require
+from shared.errors import UserError, describe, require, say
 from shared.language.episodes import Episode, Segment
-from shared.language.template import PLAIN_TEMPLATE, Options, Template, calling
+from shared.language.template import PLAIN_TEMPLATE, Options, Template
 from shared.text_envs.messages import Message, ReplyText, images_of, tidy
+from shared.text_envs.rewards import after_thinking
 
 TEXT_OUTPUTS = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
 LOADING_OPTIONS = {"revision", "cache_dir", "token", "subfolder", "trust_remote_code", "use_fast"}
@@ -29,18 +26,18 @@ LOADING_OPTIONS |= {"local_files_only", "force_download", "backend", "legacy", "
 
 def adapter_base(model: str) -> str | None:
     """The model that a LoRA adapter belongs to, or None if this is a whole one."""
-    if Path(model, "config.json").exists() or not (file := find_adapter_config_file(model)):
-        return None
-    return json.loads(Path(file).read_bytes())["base_model_name_or_path"]
+    is_whole = Path(model, "config.json").exists()
+    file = None if is_whole else transformers.utils.find_adapter_config_file(model)
+    return json.loads(Path(file).read_bytes())["base_model_name_or_path"] if file else None
 
 
 def load_processor(model: str, config: Any, vision: bool, kwargs: dict[str, Any]) -> Any:
     if not vision:
-        return AutoTokenizer.from_pretrained(model, **kwargs)
+        return transformers.AutoTokenizer.from_pretrained(model, **kwargs)
     try:
-        return AutoProcessor.from_pretrained(model, **kwargs)
+        return transformers.AutoProcessor.from_pretrained(model, **kwargs)
     except ImportError:  # its video half needs torchvision, and episodes have no video
-        full: Any = PROCESSOR_MAPPING[type(config)]
+        full: Any = transformers.PROCESSOR_MAPPING[type(config)]
         parts = [name for name in full.get_attributes() if name != "video_processor"]
         still: Any = type(full.__name__, (full,), {"get_attributes": classmethod(lambda _: parts)})
         return still.from_pretrained(model, **kwargs)
@@ -75,14 +72,14 @@ class Chat(Template):
         defaults: Options | None = None,
     ) -> None:
         """`defaults` are the options that flags give."""
-        logging.disable_progress_bar()
+        transformers.logging.disable_progress_bar()
         try:
             words = model
             while base := adapter_base(model):
                 model = base
             words = words if Path(words, "tokenizer_config.json").exists() else model
-            self.config = AutoConfig.from_pretrained(model)
-            vision = self.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+            self.config = transformers.AutoConfig.from_pretrained(model)
+            vision = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             super().__init__(load_processor(words, self.config, vision, processor_kwargs), vision)
         except (OSError, ValueError, ImportError, KeyError) as error:
             raise UserError(
@@ -92,7 +89,7 @@ class Chat(Template):
         # A Policy replaces this, since only its model knows the positions of an image's tokens.
         self.place: Callable[[Segment], Segment] = lambda segment: segment
         if not self.processor.chat_template:
-            print(f"{model} has no chat template: using plain 'User:' and 'Assistant:' lines.")
+            say(f"{model} has no chat template: using plain 'User:' and 'Assistant:' lines.")
             adds_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
             self.processor.chat_template = "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
 
@@ -112,7 +109,7 @@ class Chat(Template):
         # Only the stop ids are taken from the model's generation settings: never its top-k,
         # top-p or penalties, which would make sampling differ from scoring.
         try:
-            listed = GenerationConfig.from_pretrained(model).eos_token_id
+            listed = transformers.GenerationConfig.from_pretrained(model).eos_token_id
         except OSError:
             listed = getattr(text_config, "eos_token_id", None)
         stops = [*np.ravel(listed), self.tokenizer.eos_token_id]
@@ -177,7 +174,10 @@ class Chat(Template):
         self, messages: list[Message], prefill: str, last_token: int, options: Any = None
     ) -> Segment:
         """From the end of one reply to the start of the next."""
-        text = self.once_each(self.following, messages, self.complete(options))
+        options = self.complete(options)
+        case = "following", bool(options.get("tools")), options["template_kwargs"]
+        self.check_shown_once(lambda x: self.following(x, options), messages, case)
+        text = self.following(messages, options)
         if last_token in self.stop_ids:  # the model may have closed its turn itself
             text = re.sub(r"^\s*" + re.escape(self.decode([last_token])), "", text)
         return self.segment(text + prefill, messages)
@@ -205,15 +205,6 @@ class Chat(Template):
         tail = self.decode(tokens[-1 - max(len(x.encode()) for x in stop) :])
         return any(x in tail for x in stop)
 
-    @functools.cached_property
-    def call_format(self) -> Any:
-        from shared.language.tool_calls import PROBE, find_format
-
-        try:
-            return find_format(self.tokenizer, self.spoken(calling([PROBE]), {}))
-        except UserError:
-            return None
-
     def describe_reply(self, text: str, episode: Episode) -> ReplyText:
         """`text` is the episode's last reply, with its prefill."""
         described, reply, tools = ReplyText(text), episode.turns[-1], episode.options.get("tools")
@@ -222,10 +213,7 @@ class Chat(Template):
         if tools and self.call_format is None:
             described.calls = None
         elif tools:
-            from shared.language.tool_calls import read_calls
-            from shared.text_envs.rewards import after_thinking
-
             closer = self.decode(reply.tokens[-1:]) if reply.tokens[-1] in self.stop_ids else ""
             said = text if "<|channel|>" in text else after_thinking(described)
-            described.calls = read_calls(self.tokenizer, self.call_format, said + closer, tools)
+            described.calls = self.read_calls(said + closer, self.call_format, tools)
         return described

@@ -33,6 +33,7 @@ from shared.text_envs.tasks import Problems, find_class, limits_of, make_tasks
 OF_MODEL = ["model", "processor_kwargs", "max_context"]
 WITHOUT_FLAGS = ["lora_rank", "system_prompt", "template_kwargs", "stop"]
 OF_TASK = ["env", "env_kwargs", "data", "eval_data", "prefill", "max_new_tokens", "max_turns"]
+OF_TASK += ["data_encoding"]
 
 
 @dataclass
@@ -45,6 +46,8 @@ class Args:
     """The environment's data, as in training."""
     eval_data: str | None = None
     """Its held-out data, as in training."""
+    data_encoding: str | None = None
+    """Of text files, such as cp1252 or utf-16. Default: UTF-8."""
     split: Literal["validation", "train"] = "validation"
     """Where the problem comes from."""
     seed: Whole = 0
@@ -173,7 +176,7 @@ def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any]]:
         config = open_config(args.run_dir)
         require("model" in config and "max_turns" in config, f"{args.run_dir} is no language run.")
         same_task = args.env in ([], config["env"])
-        saved = {name: config[name] for name in OF_MODEL + OF_TASK * same_task}
+        saved = {name: config[name] for name in OF_MODEL + OF_TASK * same_task if name in config}
         given = args
         args = tyro.cli(Args, args=argv, default=dataclasses.replace(args, **saved))
         args.env_kwargs = saved.get("env_kwargs", {}) | args.env_kwargs

@@ -1,8 +1,10 @@
-"""What text environments give: chat messages and rewards, checked. Workers use this too."""
+"""Chat messages and rewards, checked: those that an environment gives, and those in a row."""
 
+import io
 import math
 import numbers
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +12,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from shared.errors import UserError, import_extra, require
+from shared.text_envs.tables import Row, as_list, nested
 
 Message = dict[str, Any]
+
+IMAGE_KEYS = ("image", "path", "url")  # any of these may hold an image part's image
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class ReplyText(str):
@@ -33,8 +39,8 @@ class ReplyText(str):
         return list(self.calls or ())
 
 
-def tidy(messages: Any) -> list[Message]:
-    """Check an environment's messages. Gives each a content list, with its images loaded."""
+def tidy(messages: Any, folder: str = "") -> list[Message]:
+    """Check messages. Gives each a list of parts as its content, with the images loaded."""
     shape = 'Messages must be a list like [{"role": "user", "content": "..."}], not '
     require(isinstance(messages, list | tuple), f"{shape}{messages!r:.80}.")
     tidied = []
@@ -44,32 +50,41 @@ def tidy(messages: Any) -> list[Message]:
             content = ""
         if not isinstance(content, str | list) or not isinstance(message.get("role"), str):
             raise UserError(f"{shape}[{message!r:.80}].")
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        tidied.append({**message, "content": [tidy_part(part) for part in parts]})
+        tidied.append({**message, "content": [tidy_part(x, folder) for x in parts_of(content)]})
     return tidied
 
 
-def tidy_part(part: Any) -> dict[str, Any]:
+def parts_of(content: str | list) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def tidy_part(part: Any, folder: str) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind == "text" and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}
     require(kind == "image", f"A message part must be text or an image, not {part!r:.80}.")
-    source: Any = next((part[k] for k in ("image", "path", "url") if part.get(k) is not None), None)
+    source = next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)
+    return {"type": "image", "image": open_image(source, folder)}
+
+
+def open_image(source: Any, folder: str = "") -> Image.Image:
+    """From a PIL image, an array, a file's bytes, a path that starts at `folder`, or a URL."""
+    if isinstance(source, dict):  # as the datasets library stores them
+        source = source.get("bytes") or source.get("path")
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and "://" not in source):
+        source = os.path.join(folder, source)
     try:
-        image = open_image(source)
+        if isinstance(source, np.ndarray):
+            source = Image.fromarray(source)
+        elif isinstance(source, bytes):
+            source = Image.open(io.BytesIO(source))
+        elif isinstance(source, str) and os.path.isfile(source):
+            source = Image.open(source)
+        if isinstance(source, Image.Image):
+            return ImageOps.exif_transpose(source).convert("RGB")
+        return import_extra("transformers.image_utils", "dev").load_image(source)  # or base64
     except (OSError, TypeError, ValueError) as error:
         raise UserError(f"Cannot load the image {source!r:.120}.") from error
-    return {"type": "image", "image": image}
-
-
-def open_image(source: Any) -> Image.Image:
-    if isinstance(source, np.ndarray):
-        source = Image.fromarray(source)
-    if isinstance(source, str | os.PathLike) and os.path.isfile(source):
-        source = Image.open(source)
-    if isinstance(source, Image.Image):
-        return ImageOps.exif_transpose(source).convert("RGB")
-    return import_extra("transformers.image_utils", "dev").load_image(source)  # a URL, or base64
 
 
 def text_of(message: Message) -> str:
@@ -88,3 +103,52 @@ def check_reward(reward: Any, source: str) -> float:
         f"{source} gave the reward {reward!r:.60}. A reward must be a finite number.",
     )
     return float(reward)
+
+
+# ---- The messages in a row ----
+
+
+def chat_of(prompt: Any) -> list[Message]:
+    """A cell's text or messages, as messages with `role` and `content` that are not yet checked."""
+    if isinstance(prompt, str) and re.match(r"""\[\s*\{\s*("|'(role|content|from)')""", prompt):
+        prompt = nested(prompt)
+    elif isinstance(prompt, str | int | float):
+        return [{"role": "user", "content": str(prompt)}]
+    require(isinstance(prompt, list), "the prompt must be text or a whole list of messages.")
+    messages = [{k.lower(): x for k, x in message.items() if x is not None} for message in prompt]
+    for message in messages:
+        if "from" in message and "role" not in message:
+            speaker = message.pop("from")
+            message["role"] = SHAREGPT_ROLES.get(speaker, speaker)
+            message["content"] = message.pop("value", None)
+    return messages
+
+
+def attach(images: list[Any], messages: list[Message]) -> None:
+    """Images fill the empty image parts and <image> marks. The rest open the first user message."""
+    left = [{"type": "image", "image": image} for image in images]
+    for message in messages:
+        parts = []
+        for part in parts_of(message.get("content") or []):
+            while left and "<image>" in (part.get("text") or ""):
+                before, _, after = part["text"].partition("<image>")
+                parts += [*parts_of(before or []), left.pop(0)]
+                part = {"type": "text", "text": after}
+            is_empty = part.get("type") == "image" and not any(map(part.get, IMAGE_KEYS))
+            parts.append(left.pop(0) if left and is_empty else part)
+        message["content"] = parts
+    first = next((m for m in messages if m.get("role") == "user"), messages[-1])
+    first["content"] = left + first["content"]
+
+
+def conversation_of(row: Row, fields: dict[str, Any]) -> list[Message]:
+    """The messages in a row's `fields`, with its images."""
+    require(
+        "prompt" in fields,
+        f"no question, prompt, problem or messages. Its columns: {', '.join(row)}.\n"
+        "Name the right one with --columns prompt=NAME.",
+    )
+    messages = chat_of(fields["prompt"])
+    if images := as_list(fields.get("images", [])):
+        attach(images, messages)
+    return tidy(messages, row.folder)

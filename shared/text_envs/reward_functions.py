@@ -1,22 +1,22 @@
 """`--reward`: calling a user's functions in whichever form they have, and adding up the results."""
 
 import asyncio
-import functools
+import copy
 import inspect
 import numbers
-import threading
 import warnings
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shared.errors import UserError, describe, require
 from shared.processes import Children
 from shared.text_envs.contract import noting_signals
-from shared.text_envs.messages import ReplyText, check_reward
+from shared.text_envs.messages import ReplyText, chat_of, check_reward
 from shared.text_envs.rewards import matches_answer
-from shared.text_envs.rows import chat_of, fields_of
-from shared.text_envs.tables import Row
+from shared.text_envs.tables import Row, fields_of
 from shared.text_envs.tasks import find
+from shared.text_envs.tools import finished
+from shared.tracebacks import users_frames
 
 DEFAULT = "answer"  # the default reward's name, in --reward and in the logs
 MOST_PROCESSES = 32
@@ -29,30 +29,14 @@ def verl_arguments(reply: ReplyText, row: Row) -> dict[str, Any]:
 
 def trl_arguments(reply: ReplyText, row: Row) -> dict[str, Any]:
     """A batch of one."""
-    prompt, completion = fields_of(row).get("prompt"), reply
+    prompt = fields_of(row).get("prompt")
+    completion: Any = reply
     if not isinstance(prompt, str):
-        prompt, completion = chat_of(prompt), [{"role": "assistant", "content": reply}]  # type: ignore[assignment]
+        prompt, completion = chat_of(prompt), [{"role": "assistant", "content": reply}]
     one = {name.lower(): value for name, value in row.items()} | row
     one |= {"prompts": prompt, "completions": completion, "completion_ids": reply.token_ids}
     ignore = dict.fromkeys(["log_metric", "log_extra"], lambda *_, **__: None)
     return {name: [value] for name, value in one.items()} | ignore | {"trainer_state": None}
-
-
-STARTING_LOOP = threading.Lock()
-
-
-@functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def finished(coroutine: Coroutine) -> Any:
-    with STARTING_LOOP:
-        loop = event_loop()
-    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
 
 class RewardFunction:
@@ -61,21 +45,22 @@ class RewardFunction:
         self.function = function or (matches_answer if path == DEFAULT else find(path, "--reward"))
         self.signature = inspect.signature(self.function)
         self.is_batched = "completions" in self.signature.parameters
-        self.by_name = trl_arguments if self.is_batched else None
-        if "solution_str" in self.signature.parameters:
-            self.by_name = verl_arguments
         self.processes = Children(MOST_PROCESSES, RewardInProcess, path)
         self.needs_main_thread = False
-        self.loop: asyncio.AbstractEventLoop | None = None  # in such a process, on that thread
+        self.wait_for: Callable = finished  # the result of an `async` function
 
     def bind(self, reply: ReplyText, row: Row) -> inspect.BoundArguments:
         parameters = self.signature.parameters
         try:
-            if not self.by_name:
+            if "solution_str" in parameters:
+                offered = verl_arguments(reply, row)
+            elif self.is_batched:
+                offered = trl_arguments(reply, row)
+            else:
                 return self.signature.bind(reply, row)
-            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-            offered = self.by_name(reply, row).items()
-            return self.signature.bind(**{k: x for k, x in offered if takes_any or k in parameters})
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+                offered = {name: x for name, x in offered.items() if name in parameters}
+            return self.signature.bind(**offered)
         except TypeError as error:
             raise UserError(
                 f"--reward {self.path} cannot be called for {row.where}: {error}.\nIt must take "
@@ -87,7 +72,7 @@ class RewardFunction:
         try:
             result: Any = self.function(*bound.args, **bound.kwargs)
             if inspect.iscoroutine(result):
-                result = self.loop.run_until_complete(result) if self.loop else finished(result)
+                result = self.wait_for(result)
         except UserError:
             raise
         except Exception as error:
@@ -103,7 +88,7 @@ class RewardFunction:
         if not self.needs_main_thread:
             with noting_signals() as uses:
                 try:
-                    result = self.call_here(reply, Row(row, row.where, row.decimal_mark))
+                    result = self.call_here(reply, copy.copy(row))
                 except UserError:
                     if not uses:
                         raise
@@ -116,14 +101,12 @@ class RewardFunction:
 class RewardInProcess(RewardFunction):
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        self.loop = asyncio.new_event_loop()
+        self.wait_for = asyncio.new_event_loop().run_until_complete  # on the main thread
 
     def score(self, reply: ReplyText, row: Row) -> Any:
         try:
             return self.call_here(reply, row)
         except UserError as error:
-            from shared.tracebacks import users_frames
-
             raise UserError(f"{error}\n{users_frames(error)}".strip()) from None
 
 

@@ -1,14 +1,25 @@
 """The default reward: find a reply's final answer, and compare it with the row's."""
 
+import functools
+import logging
+import os
 import re
+import resource
+import signal
 import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
-from shared.text_envs.rows import answers_of
+import psutil
 
+from shared.errors import require
+from shared.processes import ChildDied, Children
+from shared.text_envs.tables import Row, as_list, fields_of
+
+CPU_SECONDS, MEMORY = 4, 2**29  # for math-verify; a tower of powers would take any amount
+NO_VALUE = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!)|NaN|nan|<NA>")
 LONGEST = 500  # characters of a final answer, and of the end of a reply in which one is sought
 THOUGHTS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
 THOUGHTS |= {"<|channel>thought": "<channel|>", "<|channel|>analysis": "final<|message|>"}
@@ -46,11 +57,8 @@ def ordinary(value: Any) -> str:
 def as_number(text: str, units: bool = False) -> Fraction | None:
     """The number that `text` is, such as $1,200 or 4 million. With `units`, words may follow."""
     scale = rf"(?: +({'|'.join(SCALES)})s?\b)?"
-    tail = (
-        rf"(?: +(?!{NO_UNITS}\b)(?:[^\W\d]{{2,}}|[gms]|a(?= ))(?:[ ./-]+[^\W\d]+)*)?"
-        if units
-        else ""
-    )
+    words = rf"(?: +(?!{NO_UNITS}\b)(?:[^\W\d]{{2,}}|[gms]|a(?= ))(?:[ ./-]+[^\W\d]+)*)?"
+    tail = words if units else ""
     text = re.sub(r"(?<=\d) (?=\d{3}(?![\d/]))", ",", text.strip().rstrip("."))
     with suppress(ValueError, ZeroDivisionError):
         if found := re.fullmatch(rf"\$?({NUMBER})(?: ?%)?{scale}{tail}", text, re.IGNORECASE):
@@ -63,7 +71,53 @@ def plain(text: str) -> str:
     return " ".join(text.casefold().split()).strip(" .!:*$\"'")
 
 
-# ---- Finding the final answer ----
+# ---- The row's answers ----
+
+
+def right_answers(answer: Any) -> list[Any]:
+    """CSV holds a list of texts as JSON. Other text in brackets may be an interval."""
+    is_text = isinstance(answer, str) and not answer.startswith('["')
+    return [answer] if is_text else as_list(answer)
+
+
+def check_answer(answer: Any) -> None:
+    listed = [str(x).strip() for x in right_answers(answer) if x is not None]
+    require(any(listed), "no answer for the default reward to check. Add one, or pass --reward.")
+    for text in listed:
+        require(not NO_VALUE.fullmatch(text), f"the answer is {text}, which marks a missing value.")
+
+
+def settle_decimal_mark(rows: list[Row], answers: list[str], strict: bool) -> None:
+    """A spreadsheet's 1.200 is read by how its other answers write their decimals."""
+    decimal = r"-?(?:0([.,])\d+|\d+([.,])(?:\d{1,2}|\d{4,}))"  # that cannot be a thousand
+    marks = {found[1] or found[2] for x in answers if (found := re.fullmatch(decimal, x))}
+    separator = rows[0].separator
+    unsettled = strict and separator == ";" and len(marks) != 1
+    for row, answer in zip(rows, answers, strict=True):
+        whole = answer.replace(".", "")
+        require(
+            not (unsettled and re.fullmatch(r"-?[1-9]\d?\d?\.\d{3}", answer)),
+            f"{row.where}: in a file with semicolons, {answer} may be {whole} or a decimal. "
+            f"Write {whole} or {answer}0.",
+        )
+        row.decimal_mark = "," if marks == {","} and separator != "," else "."
+
+
+def spellings(answer: str, row: Mapping[str, Any]) -> list[str]:
+    """An answer, and the plain number that a spreadsheet may mean by it."""
+    mark = getattr(row, "decimal_mark", "")
+    if mark == "," and re.fullmatch(r"-?\d{1,3}([. \xa0]?\d{3})*(,\d+)?", answer):
+        number = re.sub(r"[. \xa0]", "", answer).replace(",", ".")
+        may_be_list = re.fullmatch(r"-?\d+,\d{1,2}", answer)
+        return [number, answer] if may_be_list else [number]
+    # In JSON, 2,5 is a list of two. With no file to tell by, 0,5 is more likely a half.
+    may_be_decimal = mark or (answer.startswith("0,") and not getattr(row, "where", ""))
+    if may_be_decimal and re.fullmatch(r"-?\d+,(?!\d{3}$)\d+", answer):
+        return [answer, answer.replace(",", ".")]
+    return [answer]
+
+
+# ---- The reply's final answer ----
 
 
 def after_thinking(reply: str) -> str:
@@ -120,7 +174,7 @@ def formulas(text: str) -> list[str]:
     return found
 
 
-# ---- Comparing it ----
+# ---- Comparing them ----
 
 
 def chosen_letter(text: str) -> str | None:
@@ -131,28 +185,24 @@ def chosen_letter(text: str) -> str | None:
 
 
 def is_words(text: str) -> bool:
-    return bool(re.search(r"[^\W\d]{2}", text)) and not re.search(
-        r"[\\^=+*/<>]|^\W*\d+\W*\w$", text
-    )
+    is_formula = re.search(r"[\\^=+*/<>]|^\W*\d+\W*\w$", text)
+    return bool(re.search(r"[^\W\d]{2}", text)) and not is_formula
 
 
 def same_maths(expected: str, given: str) -> bool:
     given = re.sub(r"(?s)^(?:\$+|\\[(\[])(.*?)(?:\$+|\\[)\]])\.?$", r"\1", given.strip())
     one, other = as_number(expected, units=True), as_number(given, units=True)
     if one is not None and other is not None:
-        if ("%" in expected) != ("%" in given) and other == (
-            one / 100 if "%" in expected else one * 100
-        ):
+        rescaled = one / 100 if "%" in expected else one * 100
+        if ("%" in expected) != ("%" in given) and other == rescaled:
             return True
         recurs = ("/" in expected) != ("/" in given) and "." in expected + given
         return one == other or (recurs and abs(one - other) < abs(one) * 2e-6)
-    bases = {base for x in (expected, given) for base in re.findall(r"\d_\{?(\d+)", x)}
-    if len(bases) > 1:  # of numerals such as 4210_5, which math-verify would not tell apart
-        return "".join(given.split()) == "".join(expected.split())
-    if not given or "".join(given.split()) == "".join(expected.split()):
+    if "".join(given.split()) == "".join(expected.split()):
         return bool(given)
-    from shared.text_envs.maths import same_value
-
+    bases = {base for x in (expected, given) for base in re.findall(r"\d_\{?(\d+)", x)}
+    if not given or len(bases) > 1:  # math-verify would not tell 4210_5 from 4210_7
+        return False
     return same_value(as_latex(expected, one), as_latex(given, other))
 
 
@@ -186,4 +236,45 @@ def is_right(answer: str, stated: str, mark: str) -> bool:
 def matches_answer(reply: str, row: Mapping[str, Any]) -> float:
     """1 if the reply's final answer is the row's `answer`, or one of its list. Else 0."""
     stated, mark = stated_answer(after_thinking(reply))
-    return float(any(is_right(answer, ordinary(stated), mark) for answer in answers_of(row)))
+    answers = right_answers(fields_of(row).get("answer", []))
+    accepted = [text for answer in answers for text in spellings(str(answer).strip(), row)]
+    return float(any(is_right(answer, ordinary(stated), mark) for answer in accepted))
+
+
+# ---- math-verify, in processes that are held to limits on time and memory ----
+
+
+class Checker:
+    """Lives in a child process, which the limits kill."""
+
+    def __init__(self) -> None:
+        logging.getLogger("math_verify").setLevel(logging.CRITICAL)
+        self.verify(r"\frac{1}{2}", "x")  # the parser loads on first use
+        limit = psutil.Process().memory_info().vms + MEMORY
+        with suppress(ValueError):  # macOS has no such limit
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+    def verify(self, expected: str, given: str) -> bool:
+        import math_verify
+
+        def parse(latex: str) -> list:
+            only_latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+            once = {"extraction_mode": "first_match", "parsing_timeout": None}
+            return math_verify.parse(f"\\boxed{{{latex}}}", only_latex, **once)
+
+        # Not its own time limits, which cannot interrupt one long multiplication. This one kills.
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        equal = math_verify.verify(parse(expected), parse(given), timeout_seconds=None)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        return bool(equal)
+
+
+CHECKERS = Children(min(os.cpu_count() or 1, 4), Checker)
+
+
+@functools.lru_cache(maxsize=4096)
+def same_value(expected: str, given: str) -> bool:
+    try:
+        return CHECKERS.call("verify", expected, given)
+    except ChildDied:
+        return False

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import tyro
 
 from shared.errors import UserError, import_builtin, import_user_module, require
-from shared.flags import Kwargs, Movable
+from shared.flags import Adjustable, Kwargs, Movable
 from shared.storage.secrets import without_secrets
 from shared.text_envs.contract import Task
 
@@ -42,10 +42,12 @@ class TaskFlags:
     """A file of problems, a data set as NAME[:CONFIG][@SPLIT], or the data of an --env."""
     eval_data: Movable[str | None] = None
     """Held-out problems, in the form of --data."""
+    data_encoding: Adjustable[str | None] = None
+    """Of text files, such as cp1252 or utf-16. Default: UTF-8."""
 
 
 @dataclass(kw_only=True)
-class DataFlags:
+class DataFlags(TaskFlags):
     """The problems and their rewards."""
 
     reward: OneOrMore = None
@@ -123,6 +125,8 @@ def class_options(args: TaskFlags, split: str) -> dict[str, dict[str, Any]]:
     """Each class gets the options that it accepts. One that no class accepts is an error."""
     data = args.data if split == "train" else args.eval_data or args.data
     given = {**args.env_kwargs, **({"data": data} if data else {})}
+    if args.data_encoding:
+        given["data_encoding"] = args.data_encoding
     options, unused = {}, set(given)
     for name in args.env:
         env_class = find_class(name)

@@ -1,10 +1,12 @@
 """Typed Python functions as tools: their JSON schemas, and running the calls in a reply."""
 
+import asyncio
 import functools
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -12,6 +14,7 @@ from shared.errors import UserError, describe, require
 from shared.text_envs.messages import Message, ReplyText
 
 KINDS = {str: "text", int: "integer", float: "number", bool: "true or false"}
+STARTING_LOOP = threading.Lock()
 
 
 class BadCall(Exception):
@@ -84,18 +87,31 @@ def call_tool(functions: Iterable[Callable], name: str, arguments: dict[str, Any
     return known[name](**{key: convert(key, x, hints.get(key)) for key, x in arguments.items()})
 
 
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def finished(coroutine: Coroutine) -> Any:
+    """The result of an `async` tool or reward."""
+    with STARTING_LOOP:
+        loop = event_loop()
+    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+
 def run_tools(functions: Iterable[Callable], reply: ReplyText) -> list[Message]:
     """A message with role `tool` for each call in the reply.
 
-    The model reads a tool's exception, unless it is an OSError: no fault of its.
+    The model reads a tool's exception, unless it is an OSError, which is no fault of the model's.
     """
     messages = []
     for call in reply.tool_calls:
         try:
             result = call_tool(functions, call["name"], call["arguments"])
             if inspect.iscoroutine(result):
-                from shared.text_envs.reward_functions import finished
-
                 result = finished(result)
         except (OSError, UserError):
             raise
