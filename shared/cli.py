@@ -1,16 +1,37 @@
 """The command line: a script's Args, from its flags and from the run that they name."""
 
+import dataclasses
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import tyro
 
 from shared.errors import reported, require
-from shared.flags import check_ranges, flag
-from shared.no_effect import warn_of_flags_without_effect
+from shared.flags import check_ranges, flag, marked, same_env, warn_if_changed
+from shared.storage.resuming import check_inherited, read_config
 
 A = TypeVar("A")
+
+# Flags, and the settings under which they do nothing. That only warns, so that a sweep can go on.
+NO_EFFECT: list[tuple[tuple[str, ...], dict[str, object], str]] = [
+    (("critic_warmup",), {"init_from": None}, "without --init-from"),
+    (("target_kl", "refresh_advantages"), {"epochs": 1}, "with --epochs 1"),
+    (("whole_chunk",), {"horizon": 1}, "with --horizon 1"),
+    (("noise_level", "gaussian_floor"), {"policy": "diffusion"}, "on a diffusion policy"),
+    (("gaussian_floor",), {"policy": "flow"}, "on a flow policy"),
+    (("denoise_steps",), {"policy": "gaussian"}, "on a Gaussian policy"),
+    (("first_clip", "denoise_gamma"), {"trained_denoise_steps": 1}, "with one trained step"),
+    (("kl_estimator", "kl_in"), {"kl_coef": 0}, "with --kl-coef 0"),
+    (("clip", "clip_high"), {"epochs": 1, "num_minibatches": 1}, "with one optimiser step a batch"),
+]
+
+
+def launch(main: Callable[[A], object], args_type: type[A]) -> None:
+    with reported():
+        main(parse_args(args_type))
 
 
 def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
@@ -18,28 +39,57 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
 
     With --init-from, those that describe the policy and its environment do.
     """
-    about = (sys.modules[args_type.__module__].__doc__ or "").partition("\n")[0]
-    given: Any = tyro.cli(args_type, args=argv, description=about)
+    if {"-h", "--help"} & set(sys.argv if argv is None else argv):
+        print_help(args_type)
+    given: Any = tyro.cli(args_type, args=argv)
+    typed, args = vars(given), given
     require(not (given.resume and given.eval), "Use --resume or --eval, not both.")
     for name in ("video", "save_demos", "export", "best"):
-        require(
-            given.eval or not vars(given).get(name), f"{flag(name)} needs --eval and --run-dir."
-        )
-    untrained = not given.run_dir and getattr(given, "can_eval_untrained", False)
-    args = given
-    if given.resume or (given.eval and not untrained):
-        from shared.resuming import with_saved_settings
+        require(given.eval or not typed.get(name), f"{flag(name)} needs --eval and --run-dir.")
+    if given.resume or (given.eval and (given.run_dir or not given.can_eval_untrained)):
+        forgotten = marked(given, "per call")
+        if not torch.cuda.is_available():  # the run may have come from a machine with a GPU
+            forgotten.add("device")
+        saved = {k: x for k, x in read_config(given).items() if k in typed.keys() - forgotten}
+        args = with_saved(given, argv, saved, given.run_dir)
+    elif typed.get("init_from"):
+        from shared.init_from import inherited_defaults
 
-        args = with_saved_settings(given, argv)
-    elif getattr(given, "init_from", None):
-        from shared.init_from import with_source_settings
+        args = with_saved(given, argv, inherited_defaults(given), given.init_from)
+        require(args.env, f"{args.init_from} was cloned without an environment. Pass --env.")
 
-        args = with_source_settings(given, argv)
     check_ranges(args)
-    warn_of_flags_without_effect(given, args)
+    for names, settings, when in NO_EFFECT:
+        for name in names if settings.items() <= vars(args).items() else ():
+            warn_if_changed(given, name, when)
+    if vars(args).get("init_from"):
+        warn_if_changed(given, "init_std", "with --init-from")
     return args
 
 
-def launch(main: Callable[[A], object], args_type: type[A]) -> None:
-    with reported():
-        main(parse_args(args_type))
+def with_saved(given: Any, argv: list[str] | None, saved: dict[str, Any], folder: str) -> Any:
+    """Parse the command line again, with the `saved` settings of a run folder for defaults."""
+    tuples = {name: tuple(x) for name, x in saved.items() if type(vars(given)[name]) is tuple}
+    args = tyro.cli(type(given), args=argv, default=dataclasses.replace(given, **saved | tuples))
+    if "env_kwargs" in saved:  # options add to the run's own, unless they are for another place
+        own = saved["env_kwargs"] if same_env(args.env, saved["env"]) else {}
+        args.env_kwargs = own | given.env_kwargs
+    check_inherited(args, given, folder)
+    return args
+
+
+def print_help(args_type: Any) -> None:
+    """A box for each class that declares flags, the script's own first.
+
+    tyro groups only nested dataclasses, so each box is a subclass that hides all other flags.
+    """
+    owners = {name: owner for owner in args_type.__mro__ for name in inspect.get_annotations(owner)}
+    names, boxes = [field.name for field in dataclasses.fields(args_type)], {}
+    for owner in (x for x in args_type.__mro__ if x in map(owners.get, names)):
+        hidden = [(x, tyro.conf.Suppress[Any], None) for x in names if owners[x] is not owner]
+        title = owner.__name__.removesuffix("Flags").lower().replace("args", "algorithm")
+        boxes[title] = dataclasses.make_dataclass(title, hidden, bases=(args_type,), kw_only=True)
+        boxes[title].__doc__ = owner.__doc__.partition("\n")[0]
+    about = (sys.modules[args_type.__module__].__doc__ or "").partition("\n")[0]
+    grouped = dataclasses.make_dataclass("Grouped", list(boxes.items()))
+    tyro.cli(grouped, args=["--help"], description=about, config=[tyro.conf.OmitArgPrefixes])

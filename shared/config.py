@@ -1,6 +1,5 @@
 """A new run's folder and its config.json: the flags, the command, and the code's versions."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -12,20 +11,24 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from shared.flags import Adjustable, Count, PerCall, marked
+from shared.flags import Adjustable, Count, PerCall
 from shared.hardware import HardwareFlags, choose_device
 from shared.storage.files import atomic_write
-from shared.storage.secrets import without_secrets, words_without_secrets
+from shared.storage.resuming import as_json, is_provenance
+from shared.storage.secrets import words_without_secrets
 
 PACKAGES = ("plainrl", "torch", "numpy", "gymnasium", "mujoco", "transformers")
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclass(kw_only=True)
 class RunFlags(HardwareFlags):
+    """The run folder and its logs."""
+
     run_dir: PerCall[str | None] = None
     """The run folder. Default: a new one under runs/."""
     resume: PerCall[bool] = False
@@ -33,9 +36,11 @@ class RunFlags(HardwareFlags):
     eval: PerCall[bool] = False
     """Score the run in --run-dir instead of training."""
     checkpoint_every: Adjustable[Count | None] = None
-    """Iterations between checkpoints. None makes it a tenth of the run."""
+    """Iterations between checkpoints; None is a tenth of the run. It saves by time too."""
     wandb_project: Adjustable[str | None] = None
     """Mirror the metrics to this Weights & Biases project."""
+
+    can_eval_untrained = False  # whether --eval without --run-dir scores --model as it is
 
 
 def make_folder(args: RunFlags) -> Path:
@@ -53,15 +58,6 @@ def make_folder(args: RunFlags) -> Path:
     return folder
 
 
-def as_json(args: RunFlags) -> dict[str, Any]:
-    """The flags as config.json holds them: no secrets, and paths that are good anywhere."""
-    flags = json.loads(json.dumps(dataclasses.asdict(args), default=str))
-    for name in marked(args, "path"):
-        if flags[name] and Path(flags[name]).exists():
-            flags[name] = str(Path(flags[name]).absolute())
-    return without_secrets(flags)
-
-
 def provenance(args: RunFlags) -> dict[str, Any]:
     """What started a run. Its script is the file that defines its Args."""
     record: dict[str, Any] = {
@@ -74,25 +70,20 @@ def provenance(args: RunFlags) -> dict[str, Any]:
     script = Path(getattr(sys.modules.get(type(args).__module__), "__file__", None) or "")
     with suppress(OSError, subprocess.CalledProcessError):  # no file, no git or no repository
         record["script_sha256"] = hashlib.sha256(script.read_bytes()).hexdigest()
-        head = ["git", "-C", str(script.parent), "rev-parse", "HEAD"]
-        record["git_commit"] = (
-            subprocess.check_output(head, stderr=subprocess.PIPE).decode().strip()
-        )
+        ask = ["git", "-C", str(script.parent), "rev-parse", "HEAD"]
+        commit = subprocess.check_output(ask, stderr=subprocess.PIPE, text=True)
+        record["git_commit"] = commit.strip()
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             record[f"{package}_version"] = metadata.version(package)
     return record
 
 
-def is_provenance(key: str) -> bool:
-    return key in ("run_id", "command", "git_commit", "script_sha256") or key.endswith("_version")
-
-
 def write_config(folder: Path, args: RunFlags, earlier: dict[str, Any]) -> dict[str, Any]:
     """`earlier` is the config of the run being resumed, if any, whose provenance is kept."""
-    origin = {key: x for key, x in (earlier or provenance(args)).items() if is_provenance(key)}
-    origin["command"] = shlex.join(words_without_secrets(shlex.split(origin["command"])))
-    config = origin | as_json(args)
+    config = {key: x for key, x in (earlier or provenance(args)).items() if is_provenance(key)}
+    config["command"] = shlex.join(words_without_secrets(shlex.split(config.get("command", ""))))
+    config |= as_json(args)
     config |= {"run_dir": str(folder), "resume": False, "device": str(choose_device(args.device))}
     with atomic_write(folder / "config.json") as file:
         file.write(json.dumps(config, indent=2).encode() + b"\n")

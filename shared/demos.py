@@ -15,9 +15,8 @@ import torch
 from shared.buffers import Batch
 from shared.demo_files import read_demos
 from shared.errors import UserError, require
-from shared.flags import Fraction, Movable, is_remote
+from shared.flags import Fraction, Movable, is_remote, same_env
 from shared.make_envs import RecordingFlags, with_defaults
-from shared.resuming import same_env
 from shared.spaces import ActionMap, observation_size
 
 SLACK = 1e-3  # rounding in a file's scaling may take an action this far past its bound

@@ -1,9 +1,10 @@
-"""Errors that end a script with a message instead of a traceback, and imports that raise them."""
+"""What a command tells its user: messages, warnings, and errors in place of tracebacks."""
 
 import importlib
 import io
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
@@ -57,8 +58,6 @@ def reported() -> Iterator[None]:
         with redirect_stdout(Output(sys.stdout)), redirect_stderr(Output(sys.stderr)):
             yield
     except UserError as error:
-        from shared.tracebacks import users_frames
-
         lines = [f"{users_frames(error)}error: {error}", *getattr(error, "__notes__", [])]
         sys.exit(printable("\n".join(lines)))
     except KeyboardInterrupt:
@@ -67,6 +66,30 @@ def reported() -> Iterator[None]:
         if secrets.SEEN:
             sys.exit(printable(traceback.format_exc()))
         raise
+
+
+def is_users(filename: str) -> bool:
+    """Whether a file is none of plainrl's, Python's or an installed package's."""
+    others = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+    others.append(Path(__file__).parent)
+    tasks = sys.modules.get("envs")
+    if tasks and hasattr(tasks, "CONTROL_TASKS"):  # otherwise envs/ is the user's own
+        others.append(Path(str(tasks.__file__)).parent)
+    path = Path(filename).resolve()
+    return path.is_file() and not any(path.is_relative_to(x.resolve()) for x in others)
+
+
+def users_frames(error: BaseException) -> str:
+    """The traceback of what caused `error`, from where it entered the user's code, if it did."""
+    cause = error.__cause__
+    while cause:
+        frames = traceback.extract_tb(cause.__traceback__)
+        for start, frame in enumerate(frames):
+            if is_users(frame.filename):
+                shown = "".join(traceback.format_list(frames[start:]))
+                return f"Traceback (most recent call last):\n{shown}"
+        cause = cause.__cause__ or cause.__context__
+    return ""
 
 
 def say(text: str, file: TextIO | None = None) -> None:

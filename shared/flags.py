@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 import tyro
 
-from shared.errors import UserError, require
+from shared.errors import UserError, require, warn
 from shared.storage.secrets import parse_value
 
 T = TypeVar("T")
@@ -26,6 +27,16 @@ def flag(name: str) -> str:
 
 def is_remote(env: object) -> bool:
     return str(env).lower() == "remote"
+
+
+def same_env(one: object, other: object) -> bool:
+    """Hopper is Hopper-v5. It is the checkpoint that knows the version."""
+    return len({re.sub(r"-v\d+$", "", str(env).lower()) for env in (one, other)}) == 1
+
+
+def warn_if_changed(given: object, name: str, when: str) -> None:
+    if getattr(given, name, None) != getattr(type(given), name, None):
+        warn(f"{flag(name)} has no effect {when}.")
 
 
 def parse_kwargs(words: list[str]) -> dict[str, Any]:

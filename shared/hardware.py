@@ -5,10 +5,9 @@ import hashlib
 import math
 import os
 import random
-import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 
 from shared import ranks
-from shared.errors import UserError, describe, require
+from shared.errors import UserError, describe, require, warn
 from shared.flags import Adjustable, Count
 
 P = ParamSpec("P")
@@ -24,11 +23,12 @@ R = TypeVar("R")
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class HardwareFlags:
+    """The seed and the machine."""
+
     seed: int = 1
     """Seeds the networks, the sampling and the environments."""
-    _: KW_ONLY
     device: Adjustable[str] = "auto"
     """cpu, cuda or cuda:N. auto takes a GPU if this PyTorch can use it."""
     threads: Adjustable[Count | None] = 1
@@ -37,9 +37,9 @@ class HardwareFlags:
 
 def cores() -> int:
     """The cores that this process may use, which on a cluster is fewer than the machine has."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    count = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        count = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # no container, or no quota
         quota, period = map(int, CPU_QUOTA.read_text().split())
         return min(count, math.ceil(quota / period))
@@ -57,7 +57,7 @@ def gpu_trouble() -> str:
         (torch.ones(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}") + 1).item()
     except RuntimeError as error:
         why = f"PyTorch {torch.__version__} cannot use the GPU ({describe(error)[:150]})."
-        print(f"warning: {why} Install a build for it.", file=sys.stderr)
+        warn(f"{why} Install a build for it.")
         return why
     return ""
 

@@ -1,18 +1,16 @@
 """`--init-from`: the settings and weights that a run takes from another, with their checks."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
-import tyro
 from torch import nn
 
-from shared.checkpoints import CHECKPOINT
 from shared.errors import require
 from shared.flags import flag, is_remote
 from shared.normalizers import ObservationNormalizer
 from shared.pretrained import FinetuneFlags
-from shared.resuming import check_inherited, check_types, load_checkpoint, open_config, same_env
+from shared.storage.checkpoints import CHECKPOINT, load_checkpoint
+from shared.storage.resuming import check_types, open_config
 from shared.vector_env import VectorEnv
 
 SHAPE = {"hidden_size": 1, "horizon": 1, "depth": 2}  # as taken where a script has no such flag
@@ -47,19 +45,6 @@ def inherited_defaults(args: FinetuneFlags) -> dict[str, Any]:
     if "denoise_steps" in own:  # a flow can be sampled in more steps than its source took
         inherited["denoise_steps"] = max(own["denoise_steps"], config.get("denoise_steps", 0))
     return own | inherited | env
-
-
-def with_source_settings(given: FinetuneFlags, argv: list[str] | None) -> FinetuneFlags:
-    """Parse the command line again, with `inherited_defaults` for defaults."""
-    script_args: Any = type(given)
-    usual = script_args(init_from=given.init_from)
-    defaults = dataclasses.replace(usual, **inherited_defaults(usual))
-    args = tyro.cli(script_args, args=argv, default=defaults)
-    require(args.env, f"{args.init_from} was cloned without an environment. Pass --env.")
-    inherited = defaults.env_kwargs if same_env(args.env, defaults.env) else {}
-    args.env_kwargs = inherited | given.env_kwargs
-    check_inherited(args, given, str(given.init_from))
-    return args
 
 
 def check_action_units(config: dict[str, Any], envs: VectorEnv) -> None:

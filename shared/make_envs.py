@@ -6,8 +6,18 @@ from typing import Any, Literal
 
 from shared.config import RunFlags
 from shared.errors import UserError, require
-from shared.flags import Adjustable, Count, Kwargs, PerCall, Port, Seconds, Whole, flag, is_remote
-from shared.no_effect import warn_if_changed
+from shared.flags import (
+    Adjustable,
+    Count,
+    Kwargs,
+    PerCall,
+    Port,
+    Seconds,
+    Whole,
+    flag,
+    is_remote,
+    warn_if_changed,
+)
 from shared.vector_env import VectorEnv
 
 EVAL_SEED_OFFSET = 2**32  # evaluation never starts from the states that training did

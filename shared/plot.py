@@ -12,11 +12,10 @@ from typing import Annotated
 import numpy as np
 import tyro
 
-from shared.config import is_provenance
 from shared.errors import import_extra, printable, reported, require
 from shared.flags import Count, check_ranges, flag
-from shared.resuming import open_config
 from shared.storage.files import atomic_write, check_output, read_log
+from shared.storage.resuming import is_provenance, open_config
 from shared.storage.secrets import without_secrets
 
 MARK = "Plotted by plainrl"

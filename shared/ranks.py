@@ -80,3 +80,8 @@ def sum_over_ranks(values: Tensor) -> Tensor:
 def whole(x: Any) -> Any:
     """A sharded tensor put together, which all ranks must ask for at once."""
     return x.full_tensor() if hasattr(x, "full_tensor") else x
+
+
+def own_part(x: Any) -> Tensor:
+    """This rank's shard of a tensor, or all of one that is not sharded."""
+    return x.to_local() if hasattr(x, "to_local") else x

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from shared.checkpoints import storable, write_checkpoint
 from shared.errors import UserError, require, warn
 from shared.flags import is_remote, marked
 from shared.hardware import RandomState, seed_generators
 from shared.init_from import check_action_units
 from shared.make_envs import ControlFlags, RecordingFlags, make_envs, with_defaults
-from shared.resuming import check_unchanged, load_checkpoint, read_config, restore
 from shared.run import load_trained, run_training
+from shared.storage.checkpoints import load_checkpoint, restore, storable, write_checkpoint
 from shared.storage.files import set_aside
+from shared.storage.resuming import check_unchanged, read_config
 from shared.vector_env import VectorEnv
 
 BEST = "best.pt"
@@ -96,7 +96,7 @@ def keep_best(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, floa
         aside = set_aside(path, "best.damaged.pt")
         warn(f"{path} is damaged or another run's. It is now {aside}, and the best starts afresh.")
     if mine["score"] >= best.get("score", -math.inf):
-        state = {"agent": storable(agent.state_dict(), clone=False)}
+        state = {"agent": storable(agent.state_dict(), False, "agent")}
         write_checkpoint(run.folder, mine | {"state": state}, BEST)
     return headline(result, "eval/")
 

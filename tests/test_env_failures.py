@@ -15,7 +15,7 @@ from shared.errors import UserError
 from shared.language import envs as language_envs
 from shared.language import sampler
 from shared.language.episodes import Episode
-from shared.logs import Progress
+from shared.storage.logs import Progress
 from shared.text_envs import scheduler
 
 both = pytest.mark.parametrize("script", [grpo, reinforce])

@@ -9,9 +9,9 @@ import torch
 from helpers import checkpoint, finish, rows, run_main, start
 
 from algos import ppo_mujoco as ppo
-from shared.checkpoints import write_checkpoint
 from shared.cli import parse_args
 from shared.errors import UserError
+from shared.storage.checkpoints import write_checkpoint
 
 SIZES = ["--num-envs", 2, "--num-steps", 8, "--minibatch-size", 8, "--total-steps", 160]
 

@@ -99,7 +99,9 @@ def test_a_run_killed_before_its_first_checkpoint_resumes(whole):
 
 def test_checkpoints_come_every_tenth(monkeypatch):
     saved = []
-    monkeypatch.setattr(run_module, "write_checkpoint", lambda _, c: saved.append(c["iteration"]))
+    monkeypatch.setattr(
+        run_module.checkpoints, "write_checkpoint", lambda _, c: saved.append(c["iteration"])
+    )
     run_main(ppo, *SIZES, "--total-steps", 128 * 25)
     assert saved == [*range(0, 25, 2), 25]
 

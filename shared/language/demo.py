@@ -5,7 +5,6 @@ python -m shared.language.demo --run-dir runs/my_run
 python -m shared.language.demo --env alfworld --human
 """
 
-import dataclasses
 import itertools
 import math
 import sys
@@ -18,13 +17,15 @@ from typing import Any, Literal
 
 import tyro
 
+from shared.cli import with_saved
 from shared.errors import UserError, printable, reported, require
 from shared.flags import Count, Kwargs, Weight, Whole, check_ranges
 from shared.hardware import init_torch
 from shared.language.envs import LanguageFlags, TextEnvs, checked_flags
 from shared.language.episodes import Episode, Reply
 from shared.language.policy import Policy
-from shared.resuming import check_inherited, load_checkpoint, open_config, restore
+from shared.storage.checkpoints import load_checkpoint, restore
+from shared.storage.resuming import open_config
 from shared.text_envs.contract import CheckedEnv, Host, Outcome
 from shared.text_envs.messages import ReplyText, images_of, text_of
 from shared.text_envs.tasks import Problems, find_class, limits_of, make_tasks
@@ -177,10 +178,7 @@ def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any]]:
         require("model" in config and "max_turns" in config, f"{args.run_dir} is no language run.")
         same_task = args.env in ([], config["env"])
         saved = {name: config[name] for name in OF_MODEL + OF_TASK * same_task if name in config}
-        given = args
-        args = tyro.cli(Args, args=argv, default=dataclasses.replace(args, **saved))
-        args.env_kwargs = saved.get("env_kwargs", {}) | args.env_kwargs
-        check_inherited(args, given, given.run_dir or "")
+        args = with_saved(args, argv, saved, args.run_dir)
     check_ranges(args)
     require(args.env, "Name the environment to play with --env, such as --env search.")
     return args, config

@@ -28,8 +28,7 @@ from shared.hardware import cores_per_rank
 from shared.language.episodes import Episode, Segment
 from shared.language.loading import ModelFlags, load_chat
 from shared.language.reports import Reports, print_score, say
-from shared.parts import RunPart
-from shared.run import Run
+from shared.run import Run, RunPart
 from shared.text_envs import scheduler, tasks, workers
 from shared.text_envs.contract import CheckedEnv, Host, Outcome, Task
 from shared.text_envs.messages import text_of

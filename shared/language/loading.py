@@ -19,7 +19,7 @@ from shared.language.chat import Chat, adapter_base
 from shared.language.episodes import Episode
 from shared.language.kv_cache import PagedCache, Row
 from shared.language.model import LanguageModel
-from shared.resuming import peek
+from shared.storage.checkpoints import peek
 from shared.storage.files import read_note, versions
 from shared.text_envs.contract import checked_options
 from shared.text_envs.messages import images_of, tidy
@@ -120,16 +120,12 @@ def find_weights(model: str, origin: str, vision: bool, dtype: Any) -> tuple[lis
     )
 
 
-def saved_policy(run_dir: str | Path) -> dict[str, Any]:
-    return peek(run_dir).get("state", {}).get("policy", {})
-
-
 def base_origin(adapter: str) -> str:
     """The fingerprint of an adapter's base. One without a note has it in its run's checkpoint."""
     if note := read_note(adapter):
         return note.get("base", "")
     is_a_runs = Path(adapter).name in ("adapter", "adapter-step-unknown")
-    return saved_policy(Path(adapter).parent).get("origin", "") if is_a_runs else ""
+    return peek(Path(adapter).parent, "policy").get("origin", "") if is_a_runs else ""
 
 
 @torch.no_grad()

@@ -19,8 +19,8 @@ from shared.language.model import LanguageModel
 from shared.language.packing import split_by_tokens
 from shared.language.sampler import BaseSampler, TokenSampler
 from shared.language.weights import NamedOptimizerState, for_saving, shaped_like
-from shared.parts import RunPart
-from shared.run import Run
+from shared.run import Run, RunPart
+from shared.storage.checkpoints import peek
 from shared.storage.files import read_note
 
 LARGE = 250_000_000  # trained parameters, from which ranks save their own shards
@@ -94,7 +94,7 @@ class Policy(RunPart):
         args = self.args
         if getattr(args, "resume", False) or getattr(args, "eval", False):
             run_dir = getattr(args, "run_dir", None)
-        saved = loading.saved_policy(run_dir) if run_dir else {}
+        saved = peek(run_dir, "policy") if run_dir else {}
         self.saved_origin = saved.get("origin", "")
         # Under torchrun it stays as published, and on the CPU, until it is sharded.
         self.stored_as = "auto" if ranks.world_size() > 1 else torch.float32
@@ -234,7 +234,7 @@ class Policy(RunPart):
         if self.servers:
             self.servers.attach(run)
         if self.precision != torch.float32:  # rounding depends on a micro-batch's shape
-            run.ratio_tolerance = 1.0
+            run.limits["checks/ratio_error"] = 1.0
 
     def end_iteration(self) -> dict[str, int]:
         return self.servers.end_iteration() if self.servers else {}

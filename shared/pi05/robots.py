@@ -14,13 +14,12 @@ from shared.errors import require
 from shared.flags import Adjustable, Count, Movable, is_remote
 from shared.hardware import compute_dtype
 from shared.make_envs import EVAL_SEED_OFFSET, EnvFlags
-from shared.parts import RunPart
 from shared.pi05 import files
 from shared.pi05.model import Backbone, Expert
 from shared.remote.plugrl import Observation
 from shared.remote.remote_env import RemoteEnv
-from shared.resuming import peek
-from shared.run import Run
+from shared.run import Run, RunPart
+from shared.storage.checkpoints import peek
 
 LOSS_GROWTH, CLIPPED_SHARE = 10, 0.9  # beyond which we warn of a collapse
 
@@ -77,8 +76,10 @@ class Pi05:
             f"The statistics cover more than the model's {config.max_action_dim} action values.",
         )
         self.processor.state_width = config.max_action_dim * getattr(args, "pad_state", False)
-        saved = peek(args.run_dir) if args.run_dir and (args.resume or args.eval) else {}
-        origin = saved.get("state", {}).get("backbone", {}).get("origin", "")
+        saved = (
+            peek(args.run_dir, "backbone") if args.run_dir and (args.resume or args.eval) else {}
+        )
+        origin = saved.get("origin", "")
         network = files.load_original(args.model, origin)
         precision = compute_dtype(args.precision, device)
         if device.type == "cuda" and precision != torch.float32:

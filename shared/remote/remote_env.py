@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from shared.checkpoints import CHECKPOINT
 from shared.errors import EnvironmentsGone, UserError, require
 from shared.make_envs import EnvFlags
-from shared.parts import RunPart
 from shared.remote import plugrl
 from shared.remote.lobby import FAULTS, Client, Lobby, Unwanted, say, verdict
 from shared.remote.plugrl import Layout, Observation
 from shared.remote.wire import expect, field
-from shared.resuming import check_unused, load_checkpoint, open_config
-from shared.run import Run
+from shared.run import Run, RunPart
 from shared.spaces import ActionMap
+from shared.storage.checkpoints import CHECKPOINT, check_unused, load_checkpoint
+from shared.storage.resuming import open_config
 from shared.vector_env import VectorEnv, first_seeds
 
 OPTIONS = ("action_size", "action_low", "action_high", "action_choices", "state_keys")

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shared.errors import UserError, describe, require
+from shared.errors import UserError, describe, require, users_frames
 from shared.processes import Children
 from shared.text_envs.contract import noting_signals
 from shared.text_envs.messages import ReplyText, chat_of, check_reward
@@ -16,7 +16,6 @@ from shared.text_envs.rewards import matches_answer
 from shared.text_envs.tables import Row, fields_of
 from shared.text_envs.tasks import find
 from shared.text_envs.tools import finished
-from shared.tracebacks import users_frames
 
 DEFAULT = "answer"  # the default reward's name, in --reward and in the logs
 MOST_PROCESSES = 32

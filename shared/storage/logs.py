@@ -17,7 +17,23 @@ from shared.storage.files import cut_log, read_log
 from shared.storage.secrets import SEEN
 
 EVENTS, SUFFIX = "events.out.tfevents.*", ".plainrl"
-CLONE_LOSS = "losses/clone_loss"  # shown where there is no return to show
+# A row begins with the scalars whose names begin so. Counts of failures come last.
+ORDER = ["step", "seconds", "charts/episodic_return", "charts/return", "charts/success_rate"]
+ORDER += ["eval/", "rewards/", "charts/", "losses/", "checks/", "time/", "info/"]
+# The progress line's words, each for the latest value of the first of its scalars that is logged.
+SHOWN = {
+    "return": ("charts/return_last_100", "charts/episodic_return"),
+    "loss": ("losses/clone_loss",),
+    "success": ("charts/success_rate",),
+    "eval": ("eval/episodic_return", "eval/initial_episodic_return", "losses/held_out_loss"),
+    "cut": ("charts/cut_replies",),
+    "flat": ("charts/flat_groups", "charts/flat_batch"),
+}
+# Above these limits, which are far above what rounding gives, a run warns.
+CHECKS = {
+    "checks/ratio_error": (0.01, "not near 0. The update does not score what was drawn."),
+    "checks/sampler_kl": (0.05, "not near 0. The sampler has another policy."),
+}
 
 
 class Logs:
@@ -64,8 +80,9 @@ class Logs:
                 self.board.add_scalar(name, value, row["step"], self.origin + row["seconds"])
 
     def write(self, row: dict[str, Any]) -> None:
+        first = {name: row[name] for start in ORDER for name in row if name.startswith(start)}
         with writing(self.folder):
-            self.metrics.write(json.dumps(row) + "\n")
+            self.metrics.write(json.dumps(first | row) + "\n")
             self.plot(row)
         if self.wandb:
             self.wandb.log(row, step=row["step"])
@@ -86,8 +103,9 @@ class Logs:
 class Progress:
     """A bar on a terminal. Elsewhere, a plain line every ten seconds and at the end."""
 
-    def __init__(self, done: int, total: int, unit: str) -> None:
-        self.first, self.total, self.unit = done, total, unit
+    def __init__(self, done: int, total: int) -> None:
+        self.first, self.total, self.unit = done, total, "steps"
+        self.latest: dict[str, float] = {}
         self.began, self.printed = time.monotonic(), -float("inf")
         self.noted = self.began
         self.bar = tqdm(
@@ -110,13 +128,13 @@ class Progress:
     def show(self, done: int, row: dict[str, Any]) -> None:
         now = time.monotonic()
         left = (now - self.began) / max(done - self.first, 1) * (self.total - done)
-        recent = row.get("charts/return_last_100", row.get("charts/episodic_return"))
-        shown = "-" if recent is None else f"{recent:,.{0 if abs(recent) >= 100 else 2}f}"
-        score = f"loss {row[CLONE_LOSS]:.3g}" if CLONE_LOSS in row else f"return {shown}"
-        text = (
-            f"step {row['step']:,}  {score}  {row['charts/SPS']:,.0f} {self.unit}/s  "
-            f"{tqdm.format_interval(left)} left"
-        )
+        self.latest |= row
+        words = [f"step {row['step']:,}"]
+        for word, names in SHOWN.items():
+            for value in [self.latest[name] for name in names if name in self.latest][:1]:
+                words.append(f"{word} {value:{',.0f' if abs(value) >= 100 else '.3g'}}")
+        words += [f"{row['charts/SPS']:,.0f} {self.unit}/s", f"{tqdm.format_interval(left)} left"]
+        text = "  ".join(words)
         if not self.bar.disable:
             self.bar.set_description_str(text, refresh=False)
             self.bar.update(done - self.bar.n)

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from shared import ranks
@@ -44,6 +43,8 @@ def write_shards(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
     rest = replaced(dict(sorted(state.items())), set_aside)
     if not sharded:
         return {"state": state}
+    import torch.distributed.checkpoint as dcp
+
     # A new folder each time, so that the last checkpoint stays whole until this one is.
     path = folder / ranks.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
     try:
@@ -103,10 +104,9 @@ class Shards:
     @torch.no_grad()
     def read(self, key: str, like: Any) -> Tensor:
         """The saved tensor, or this rank's shard of it if `like` is sharded."""
-        result = own = torch.empty_like(like)
-        start = 0
+        result = torch.empty_like(like)
+        own, start = ranks.own_part(result), 0
         if hasattr(like, "device_mesh"):
-            own = result.to_local()  # type: ignore[attr-defined]
             start = min(ranks.rank() * math.ceil(len(like) / ranks.world_size()), len(like))
         try:
             firsts = sorted(self.pieces[key])

@@ -1,1 +1,0 @@
-"""The model's side of the language scripts: tokens, sampling and scoring."""

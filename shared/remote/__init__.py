@@ -1,1 +1,0 @@
-"""Environments in other processes and on other machines. Only remote_env.py needs torch."""

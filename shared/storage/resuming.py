@@ -1,0 +1,155 @@
+"""An earlier run's config.json, for --resume, --eval or --init-from: its migrations and checks."""
+
+import dataclasses
+import inspect
+import json
+import sys
+from collections.abc import Callable, Collection
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from shared.errors import UserError, describe, import_user_module, is_users, require
+from shared.flags import flag, flag_types, is_remote, marked, same_env
+from shared.storage.secrets import HIDDEN, masked, without_secrets
+
+Config = dict[str, Any]
+Migration = Callable[[Config, Collection[str]], Config]  # also given the opening script's flags
+
+NAMING_CODE = ("env", "env_wrappers", "reward", "tools", "env_kwargs", "processor_kwargs")
+UNSAFE_OPTIONS = ("trust_remote_code", "risk_my_files_and_network")
+
+
+def added(**values: Any) -> Migration:
+    """New flags, each with the value that does what a run without that flag did."""
+    return lambda config, flags: {k: x for k, x in values.items() if k in flags} | config
+
+
+# Oldest first. To rename or remove a flag, add a function that rewrites the config.
+MIGRATIONS: list[Migration] = [
+    added(depth=2, ema_decay=0.0, holdout=0.0),
+    added(refresh_advantages=False, exploration=0.0, weight_decay=0.0),
+    added(whole_chunk=False, bound_coef=0.0, relative_ratio=False, advantage_shift=0.0),
+]
+
+
+def is_provenance(key: str) -> bool:
+    return key in ("run_id", "command", "git_commit", "script_sha256") or key.endswith("_version")
+
+
+def as_json(args: Any) -> Config:
+    """The flags as config.json holds them: no secrets, and paths that are good anywhere."""
+    flags = json.loads(json.dumps(dataclasses.asdict(args), default=str))
+    for name in marked(args, "path"):
+        if flags[name] and Path(flags[name]).exists():
+            flags[name] = str(Path(flags[name]).absolute())
+    return without_secrets(flags)
+
+
+def open_config(folder: str, named_by: str = "--run-dir", flags: Collection[str] = ()) -> Config:
+    """Brought up to date for a script with these `flags`."""
+    path = Path(folder) / "config.json"
+    require(path.is_file(), f"{folder} holds no run: it has no config.json. Check {named_by}.")
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} ({describe(error)}). Repair or restore it.") from error
+    require(isinstance(config, dict) and "run_id" in config, f"plainrl did not write {path}.")
+    without_secrets(config)  # if it holds any, they are masked from here on
+    for migrate in MIGRATIONS:
+        config = migrate(config, flags)
+    return config
+
+
+def read_config(args: Any) -> Config:
+    """The config of the existing run that `args.run_dir` names, if this script can continue it."""
+    require(args.run_dir, "--resume and --eval need --run-dir, the folder of an earlier run.")
+    config = open_config(args.run_dir, flags=vars(args))
+    unknown = [flag(key) for key in config if key not in vars(args) and not is_provenance(key)]
+    require(
+        not unknown,
+        f"{args.run_dir} was written by another script: this one has no {', '.join(unknown[:3])}.\n"
+        f"It was started with: {masked(str(config.get('command')))}",
+    )
+    check_types(config, args, args.run_dir)
+    return config
+
+
+def has_type(value: Any, hint: Any) -> bool:
+    """Whether a JSON value suits a flag. A type that JSON lacks, such as Path, is not checked."""
+    origin, inner = get_origin(hint) or hint, get_args(hint)
+    if origin is Annotated:
+        return has_type(value, inner[0])
+    if origin in (Union, UnionType):
+        return any(has_type(value, option) for option in inner)
+    if origin is Literal:
+        return value in inner
+    if origin is list:
+        return isinstance(value, list) and all(has_type(x, y) for x in value for y in inner)
+    if origin is float:
+        return type(value) in (int, float)
+    return type(value) is origin or origin not in (int, bool, str, dict, NoneType)
+
+
+def check_types(config: Config, args: object, folder: str | None) -> None:
+    for name, hint in flag_types(args).items():
+        require(
+            name not in config or has_type(config[name], hint),
+            f"{folder}/config.json has {name} = {config.get(name)!r:.60}, which {flag(name)} "
+            "cannot take. Repair or restore the file.",
+        )
+
+
+def check_unchanged(args: Any, config: Config, may_change: set[str]) -> None:
+    flags, config = as_json(args), without_secrets(config)
+    # An environment may move to a client or back. The checkpoint verifies its name.
+    moved = is_remote(flags.get("env")) != is_remote(config.get("env"))
+    for name, value in flags.items():
+        saved = config.get(name, value)
+        require(
+            name in may_change
+            or saved == value
+            or (name == "env" and (saved is None or same_env(saved, value)))
+            or (name in ("env", "env_kwargs") and moved),
+            f"The run in {args.run_dir} has {flag(name)} {config.get(name)}, not {value}.\n"
+            "Leave the flag out, or start a new run.",
+        )
+
+
+def check_inherited(args: object, given: object, folder: str) -> None:
+    """What `args` took from a config.json must be whole, and be data. `given` is what was typed."""
+    for name, value in vars(args).items():
+        require(
+            HIDDEN not in str(value),
+            f"{folder} does not record the secret in {flag(name)} {without_secrets(value, name)}.\n"
+            "Give it again on the command line.",
+        )
+    for name in vars(args).keys() & NAMING_CODE:
+        for word in words_of(vars(args)[name]) - words_of(vars(given).get(name)):
+            require(
+                is_harmless(word, Path(folder)),
+                f"{folder}/config.json has {word} in {flag(name)}, which may run any code.\n"
+                f"If you trust that, repeat {flag(name)} on the command line.",
+            )
+
+
+def words_of(value: Any) -> set[str]:
+    return set(map(str, value if isinstance(value, list | dict) else [value]))
+
+
+def is_harmless(name: str, folder: Path) -> bool:
+    """Whether a run folder may ask for it: the user's own code, or an installed environment."""
+    module, colon, attribute = name.rpartition(":")
+    if not colon or module == "envpool":
+        return name not in UNSAFE_OPTIONS
+    places = [Path(start, *module.split(".")).resolve() for start in [".", *sys.path]]
+    files = [file for x in places for file in (x, Path(f"{x}.py")) if file.exists()]
+    came_with_the_run = any(file.is_relative_to(folder.resolve()) for file in files)
+    if came_with_the_run or "__" in module or module.split(".")[0] in sys.stdlib_module_names:
+        return False
+    found = getattr(import_user_module(module), attribute, None)
+    if not callable(found):  # an id that the module registers
+        return True
+    is_environment = inspect.isclass(found) and {"step", "as_gymnasium"} & set(dir(found))
+    home = inspect.getmodule(getattr(found, "func", found))  # a partial's is its function's
+    return bool(is_environment) or is_users(getattr(home, "__file__", ""))

@@ -1,1 +1,0 @@
-"""The environments' side of the language scripts. Nothing here imports torch."""
