@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from shared.demo_files import Demos, check_destination, write_demos
 from shared.errors import reported
+from shared.formats.demo_files import Demos, check_destination, write_demos
 from shared.gym_envs import make_env
 
 ACTIVATIONS: dict[str, Callable] = {"tanh": np.tanh, "relu": lambda x: x.clip(min=0)}

@@ -16,8 +16,8 @@ from common import PAIRINGS, POLICIES, print_table, save_results
 
 from envs.two_goals import GOALS, RADIUS
 from shared.cli import parse_args
-from shared.demo_files import read_demos
 from shared.errors import import_extra
+from shared.formats.demo_files import read_demos
 
 TITLES = ["Gaussian, PPO", "Flow, FPO", "Flow, DPPO", "Diffusion, DPPO"]
 SETTINGS = {

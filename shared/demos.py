@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from shared.buffers import Batch
-from shared.demo_files import read_demos
 from shared.errors import UserError, require
 from shared.flags import Fraction, Movable, is_remote, same_env
+from shared.formats.demo_files import read_demos
 from shared.make_envs import RecordingFlags, with_defaults
 from shared.spaces import ActionMap, observation_size
 

@@ -1,5 +1,6 @@
 """What a command tells its user: messages, warnings, and errors in place of tracebacks."""
 
+import errno
 import importlib
 import io
 import os
@@ -114,7 +115,9 @@ def writing(path: Path, errors: type[Exception] = OSError) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        raise UserError(f"Cannot write {path} ({describe(error)}). Is the disk full?") from None
+        is_other = isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        hint = "" if is_other else " Is the disk full?"
+        raise UserError(f"Cannot write {path} ({describe(error)}).{hint}") from None
 
 
 def describe(error: BaseException) -> str:

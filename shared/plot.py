@@ -12,7 +12,7 @@ from typing import Annotated
 import numpy as np
 import tyro
 
-from shared.errors import import_extra, printable, reported, require
+from shared.errors import import_extra, printable, reported, require, say
 from shared.flags import Count, check_ranges, flag
 from shared.storage.files import atomic_write, check_output, read_log
 from shared.storage.resuming import is_provenance, open_config
@@ -53,15 +53,15 @@ class Curve:
 
 
 def find_runs(paths: list[Path]) -> list[Path]:
-    folders = []
+    folders = {}
     for path in (path for path in paths if not path.is_file()):  # runs/* may match other files
-        found = sorted(log.parent for log in path.rglob("metrics.jsonl"))
-        folders += found
+        require(path.is_dir(), f"There is no folder {path}.")
+        found = {log.parent.resolve(): log.parent for log in sorted(path.rglob("metrics.jsonl"))}
+        folders |= found
         if not found:
-            require(path.is_dir(), f"There is no folder {path}.")
-            print(f"Skipping {printable(str(path))}: it holds no metrics.jsonl")
+            say(f"Skipping {path}: it holds no metrics.jsonl")
     require(folders, "None of these is a run folder.")
-    return list({folder.resolve(): folder for folder in folders}.values())
+    return list(folders.values())
 
 
 def settings_of(folder: Path) -> dict[str, str]:
@@ -84,7 +84,7 @@ def read_curves(args: Args) -> tuple[str, list[Curve]]:
     curves = []
     for folder, rows in logs.items():
         if not (points := [(row["step"], row[metric]) for row in rows if metric in row]):
-            print(f"Skipping {printable(str(folder))}: it has no {metric}")
+            say(f"Skipping {folder}: it has no {metric}")
             continue
         steps, values = np.array(points, float).T
         window = np.ones(args.smooth)
@@ -112,7 +112,7 @@ def one_run_a_seed(group: list[Curve]) -> list[Curve]:
         seed = str(open_config(str(curve.folder), "the folder").get("seed", curve.folder))
         if kept.setdefault(seed, curve) is not curve:
             twin = f"the same seed, {seed}, and the same settings as {kept[seed].folder}"
-            print(printable(f"warning: skipping {curve.folder}: it has {twin}"))
+            say(f"warning: skipping {curve.folder}: it has {twin}")
     return list(kept.values())
 
 
@@ -141,11 +141,9 @@ def main(args: Args) -> None:
             steps, values.min(0), values.max(0), alpha=0.2, color=lines[-1].get_color()
         )
         last = values[:, -1]
-        spread = (
-            f"{last.std(ddof=1):.4g} | {last.min():.5g} to {last.max():.5g}"
-            if last[1:].size
-            else "|"
-        )
+        spread = "|"
+        if len(group) > 1:
+            spread = f"{last.std(ddof=1):.4g} | {last.min():.5g} to {last.max():.5g}"
         name = label.replace("|", "\\|")
         print(f"| {name} | {len(group)} | {steps[-1]:,.0f} | {last.mean():.5g} | {spread} |")
     labels = [f"{label} (n = {len(group)})".replace("$", r"\$") for label, group in groups.items()]

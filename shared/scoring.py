@@ -132,7 +132,7 @@ def score(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
     Taking the first to end among parallel copies would favour the short ones.
     """
     if args.save_demos:
-        from shared.demo_files import Demos, check_destination, write_demos
+        from shared.formats.demo_files import Demos, check_destination, write_demos
 
         check_destination(Path(args.save_demos))
     device, replan = next(agent.parameters()).device, getattr(args, "replan", None)

@@ -85,9 +85,8 @@ def rows(folder, name="metrics.jsonl"):
 
 
 def untimed(folder):
-    return [
-        {k: v for k, v in r.items() if k not in ("seconds", "charts/SPS")} for r in rows(folder)
-    ]
+    timed = ("seconds", "charts/SPS", "time/")
+    return [{k: v for k, v in r.items() if not k.startswith(timed)} for r in rows(folder)]
 
 
 def checkpoint(folder):

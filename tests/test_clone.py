@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from algos import clone, dppo, fpo
 from algos import ppo_mujoco as ppo
 from shared.cli import parse_args
-from shared.demo_files import read_demos
 from shared.errors import UserError
+from shared.formats.demo_files import read_demos
 
 SIZES = ["--num-envs", 2, "--num-steps", 4, "--minibatch-size", 4]
 PAIRINGS = [("gaussian", ppo), ("flow", fpo), ("flow", dppo), ("diffusion", dppo)]

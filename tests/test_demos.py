@@ -10,9 +10,9 @@ import torch
 from helpers import last_json, run_main
 
 from algos import clone, fpo, ppo_mujoco
-from shared.demo_files import read_demos
 from shared.demos import Demonstrations
 from shared.errors import UserError
+from shared.formats.demo_files import read_demos
 
 SHORT = ["--num-envs", 2, "--num-steps", 4, "--minibatch-size", 4, "--total-steps", 32]
 RANGES = {"obs_min": [0, 5, -2], "obs_max": [10, 5, 2], "action_min": [-2], "action_max": [1]}

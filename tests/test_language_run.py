@@ -31,7 +31,7 @@ from shared.language import loading
 from shared.language.chat import Chat
 from shared.language.envs import TextEnvs
 from shared.language.policy import Policy
-from shared.language.transcripts import as_lines
+from shared.language.reports import as_lines
 from shared.text_envs.tasks import catalogue, class_options
 
 both = pytest.mark.parametrize("script", [grpo, reinforce])

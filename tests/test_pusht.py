@@ -12,8 +12,8 @@ from helpers import checkpoint, last_json, rows, run_main, same_weights
 
 from algos import clone, dppo
 from envs import pusht
-from shared.demo_files import read_demos
 from shared.errors import UserError
+from shared.formats.demo_files import read_demos
 
 gym_pusht = pytest.importorskip("gym_pusht", reason="needs the pusht extra")
 zarr = pytest.importorskip("zarr", reason="needs the pusht extra")

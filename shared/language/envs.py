@@ -22,12 +22,12 @@ import numpy as np
 
 from shared import ranks
 from shared.config import RunFlags, make_folder
-from shared.errors import EnvironmentsGone, UserError, describe, printable, require, warn
+from shared.errors import EnvironmentsGone, UserError, describe, printable, require, say, warn
 from shared.flags import Adjustable, Count, Whole, flag
 from shared.hardware import cores_per_rank
+from shared.language import reports
 from shared.language.episodes import Episode, Segment
 from shared.language.loading import ModelFlags, load_chat
-from shared.language.reports import Reports, print_score, say
 from shared.run import Run, RunPart
 from shared.text_envs import scheduler, tasks, workers
 from shared.text_envs.contract import CheckedEnv, Host, Outcome, Task
@@ -111,13 +111,15 @@ class TextEnvs(RunPart):
 
         self.pool = scheduler.Pool(hosts or self.own_hosts(), args)
         self.scheduler = scheduler.Scheduler(args, self.pool, in_step=not args.max_lag)
-        self.reports = Reports([task.name for task in self.train.tasks], self.scheduler.counts)
+        names = [task.name for task in self.train.tasks]
+        self.reports = reports.Reports(names, self.chat, args.save_episodes)
 
         self.position = 0  # training problems drawn so far
         self.groups: list[Group] = []  # drawn by this rank, and not yet handed over
         self.scored: list[Group] | None = None  # this rank's held-out ones, while they are played
         self.played: list[list[Episode]] = []
         self.apart = False  # from a start to its end, no rank waits for another
+        self.in_run, self.skipped_batches = False, 0
         self.sampling_since: float | None = None
 
     def find_problems(self, split: str, first_seed: int, identity: str = "") -> tasks.Problems:
@@ -161,7 +163,7 @@ class TextEnvs(RunPart):
 
         That is None, for one greedy episode on each, unless --eval-samples asks for more.
         """
-        problems, self.scoring_since = self.validation or self.train, time.perf_counter()
+        problems = self.validation or self.train
         if not self.validation:
             say("There is no --eval-data, so this is the score on the training data.")
         count = self.args.eval_episodes or problems.size or EVAL_PROBLEMS
@@ -182,10 +184,12 @@ class TextEnvs(RunPart):
     def playing(self) -> bool:
         """False once `played` holds every rank's groups, less their dropped episodes."""
         done, held_out = self.done(), self.scored is not None
+        self.reports.enter("other" if held_out else "environments")
         self.reports.progress(f"{'held-out' if held_out else 'groups'} {len(done)}/{self.quota}")
         if len(done) == self.quota and not self.unfinished_replies():
             is_over = self.end_held_out(done) if held_out else self.end_batch(done)
             self.apart = not is_over
+            self.reports.enter("update" if self.reports.episodes and not held_out else "other")
         elif len(done) < self.quota and not held_out:
             # With --max-lag, a group that ends makes room for another.
             counted = len(self.groups) - len(done) if self.args.max_lag else len(self.groups)
@@ -204,9 +208,9 @@ class TextEnvs(RunPart):
         """False if every episode was dropped, so that other problems have to be played."""
         self.groups = [group for group in self.groups if group not in done]
         self.position = max(ranks.gather(self.position))
-        self.reports.count_dropped(done)
+        self.count_dropped(done)
         dropped = self.gather_played(done, self.prompts * self.group_size, "Env")
-        self.reports.add(self.played)
+        self.reports.add(self.played, held_out=False)
         if self.reports.episodes:  # a later draw of the same iteration may come back empty
             return True
         if all(episode.skipped for episode in dropped):
@@ -215,7 +219,7 @@ class TextEnvs(RunPart):
             self.draw_from(self.position)
             return False
         self.skips += 1
-        self.reports.skipped += 1
+        self.skipped_batches += 1
         warn("Every episode of a batch was lost, so it is skipped.")
         if self.skips == MAX_SKIPS:
             raise EnvironmentsGone(f"{MAX_SKIPS} batches in a row were lost. {last_error(dropped)}")
@@ -229,15 +233,20 @@ class TextEnvs(RunPart):
             self.scheduler.add(group)
         total = self.prompts * (self.args.eval_samples or 1)
         dropped = self.gather_played(done, total, "Held-out env")
-        self.reports.add_held_out(self.played, time.perf_counter() - self.scoring_since)
+        self.reports.add(self.played, held_out=True)
         for episode in itertools.chain(*self.played):
             episode.samples = self.args.eval_samples
         if not self.played:
             why = f"Every held-out episode was lost. {last_error(dropped)}"
-            if not self.reports.run:
+            if not self.in_run:
                 raise EnvironmentsGone(why)
             warn(f"No held-out score. {why}")  # if training's have gone too, it will soon say so
         return True
+
+    def count_dropped(self, groups: list[Group]) -> None:
+        for episode in (x for group in groups for x in group.dropped if not x.skipped):
+            self.scheduler.counts["lost_episodes", episode.env] += 1
+            self.scheduler.counts["env_init_failures", episode.env] += not episode.started
 
     def gather_played(self, mine: list[Group], total: int, title: str) -> list[DroppedEpisode]:
         """Put all ranks' episodes in `played`, in the order of their problems."""
@@ -245,7 +254,7 @@ class TextEnvs(RunPart):
         everyone = sorted(itertools.chain(*ranks.gather(own)), key=lambda group: group[0])
         self.played = [episodes for _, episodes, _ in everyone if episodes]
         dropped = [episode for *_, of_group in everyone for episode in of_group]
-        self.reports.print_dropped(dropped, total, title)
+        reports.print_dropped(dropped, total, title)
         return dropped
 
     # ---- The turns ----
@@ -324,6 +333,7 @@ class TextEnvs(RunPart):
         for attempt in waiting:
             attempt.sampling = True
         self.sampling_since = time.monotonic() if waiting else None
+        self.reports.enter("acting" if self.scored is None else "other")
         return [attempt.episode for attempt in waiting]
 
     def attempt_of(self, episode: Episode) -> Attempt:
@@ -348,21 +358,17 @@ class TextEnvs(RunPart):
         return self.reports.episode_stats()
 
     def attach(self, run: Run) -> None:
-        self.reports.attach(run)
-        if self.args.save_episodes and run.leader:
-            from shared.language.episode_log import EpisodeLog
-
-            self.reports.episode_log = EpisodeLog(run.folder, self.chat, run.iteration)
+        self.in_run = True
+        if run.leader:
+            self.reports.attach(run)
 
     def print_score(self, episodes: list[Episode], step: int) -> dict[str, float]:
         """The result of --eval. With --save-episodes, a model with no run folder is given one."""
         if self.args.save_episodes and ranks.rank() == 0:
-            from shared.language.episode_log import EpisodeLog
-
-            log = EpisodeLog(make_folder(self.args), self.chat)
-            log.write(episodes, step, "eval")
-            say(f"The episodes are in {log.path}")
-        return print_score(episodes, step)
+            path = make_folder(self.args) / reports.EPISODES
+            reports.save_episodes(path, episodes, self.chat, step, "eval")
+            say(f"The episodes are in {path}")
+        return reports.print_score(episodes, step)
 
     def end_iteration(self) -> dict[str, int]:
         """The weights have moved, so what is carried over ages. Returns the failures' counts."""
@@ -375,8 +381,13 @@ class TextEnvs(RunPart):
             if group.age > self.args.max_lag:
                 self.scheduler.withdraw(group)
                 self.groups.remove(group)
-                self.reports.count_dropped([group], stale=True)
-        return self.reports.end_iteration()
+                self.count_dropped([group])
+                late = group.size - len(group.dropped)
+                self.scheduler.counts["stale_episodes", group.task.name] += late
+        self.reports.end_iteration()
+        skipped, self.skipped_batches = self.skipped_batches, 0
+        counts = self.reports.failure_counts(self.scheduler.counts)
+        return {"generate/skipped_batches": skipped, **counts}
 
     def interrupt(self, error: BaseException) -> bool:
         under_way = [e for group in self.groups for e in self.scheduler.episodes_of(group)]

@@ -9,23 +9,12 @@ from typing import Annotated
 
 import tyro
 
-from shared.errors import reported, require
-from shared.language.episode_log import FILE
+from shared.errors import reported, require, say
 from shared.storage.files import atomic_write, check_output, read_log
 
 MARK = '<script id="data" type="application/json">{"run":'  # which only such a page holds
-SHOWN = (
-    "step",
-    "split",
-    "env",
-    "problem",
-    "source",
-    "reward",
-    "success",
-    "ending",
-    "turns",
-    "text",
-)
+SHOWN = ["step", "split", "env", "problem", "source"]
+SHOWN += ["reward", "success", "ending", "turns", "text"]
 
 
 def main(
@@ -38,31 +27,24 @@ def main(
         out: The page to write. Default: report.html beside the episodes.
         every: Keep one training iteration in this many, for a run too long for one page.
     """
-    path = run if run.is_file() else run / FILE
+    path = run if run.is_file() else run / "episodes.jsonl"
+    out = out or path.with_name("report.html")
     require(path.is_file(), f"There is no {path}. Train or evaluate with --save-episodes.")
     require(every >= 1, f"--every must be at least 1, not {every}.")
+    check_output(out, "--out", MARK)
     rows = []
     for _, row in read_log(path):
-        require(
-            isinstance(row, dict) and row.keys() >= {*SHOWN},
-            f"{path} holds other rows than episodes.",
-        )
+        require(row.keys() >= set(SHOWN), f"{path} holds other rows than episodes.")
         if row["split"] != "train" or (row["step"] - 1) % every == 0:
             rows.append({name: row[name] for name in SHOWN})
     require(rows, f"{path} holds no episodes yet.")
     # JSON has no NaN, and with no < in it, no text can end the element that holds it.
-    content = json.loads(
-        json.dumps({"run": path.resolve().parent.name, "rows": rows}), parse_constant=str
-    )
-    data = json.dumps(content).replace("<", "\\u003c")
-    page, out = (
-        Path(__file__).with_suffix(".html").read_text(encoding="utf-8"),
-        out or path.with_name("report.html"),
-    )
-    check_output(out, "--out", MARK)
+    content = json.dumps({"run": path.resolve().parent.name, "rows": rows})
+    data = json.dumps(json.loads(content, parse_constant=str)).replace("<", "\\u003c")
+    page = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
     with atomic_write(out) as file:
         file.write(page.replace("EPISODES_GO_HERE", data).encode())
-    print(f"{len(rows):,} episodes: open {out} in a browser.")
+    say(f"{len(rows):,} episodes: open {out} in a browser.")
 
 
 if __name__ == "__main__":

@@ -1,37 +1,34 @@
-"""What a language run says of its episodes: their statistics, failures, transcripts and scores."""
+"""What a language run says of its episodes: statistics, scores, transcripts and episodes.jsonl."""
 
+import itertools
 import json
+import operator
+import statistics
+import textwrap
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from shared import ranks
-from shared.errors import EnvironmentsGone, UserError
+from shared.errors import EnvironmentsGone, UserError, printable, say
+from shared.language.chat import Chat
 from shared.language.episodes import Episode, episode_stats, info_stats
-from shared.language.transcripts import Transcripts
 from shared.run import CURRENT, Run
-from shared.storage.files import atomic_write
-from shared.text_envs.scheduler import DroppedEpisode, Group
+from shared.storage.files import append_rows, atomic_write, cut_log, read_log
 
 # Of calls, whether or not a retry then succeeded; of replaced environments; and of episodes.
 COUNTS = ["env_start_errors", "env_step_errors", "env_timeouts", "env_restarts"]
 COUNTS += ["env_init_failures", "lost_episodes", "stale_episodes", "long_prompts"]
 MAX_UNLOGGED = 10_000  # episodes kept for a script that logs seldom, or never
+PHASES = ("acting", "environments", "update")
+EPISODES, TRANSCRIPTS = "episodes.jsonl", "transcripts.jsonl"
 
 
-def say(text: str) -> None:
-    if ranks.rank() == 0:
-        tqdm.write(text)
-
-
-def summary(title: str, envs: list[str], total: int) -> str:
-    """`envs` has an entry for each episode concerned."""
-    by_env = ", ".join(f"{env}: {count}" for env, count in sorted(Counter(envs).items()))
-    return f"{title}: {len(envs)}/{total} trajectories ({len(envs) / total:.1%}) - by env: {by_env}"
+# ---- Scores ----
 
 
 def held_out_stats(episodes: list[Episode]) -> dict[str, float]:
@@ -64,99 +61,151 @@ def print_score(episodes: list[Episode], step: int) -> dict[str, float]:
     return result
 
 
+# ---- Episodes as rows. docs/inspecting.md has the keys. ----
+
+
+def brief_row(episode: Episode) -> dict[str, Any]:
+    messages = [{"role": role, "content": text} for role, text in episode.transcript]
+    outcome = {"reward": episode.reward, "ending": episode.ending}
+    return {"env": episode.env, **outcome, "messages": messages}
+
+
+def full_row(episode: Episode, chat: Chat) -> dict[str, Any]:
+    turns, ends = [], itertools.accumulate(len(turn.tokens) for turn in episode.turns)
+    for turn, end in zip(episode.turns, ends, strict=True):
+        info = dict(turn.info or {})
+        parts = info.pop("rewards") if isinstance(info.get("rewards"), dict) else {}
+        bounds = [episode.sampled[end - len(turn.tokens)], episode.sampled[end - 1] + 1]
+        span = [len(chat.decode(episode.tokens[:bound])) for bound in bounds]
+        turns.append({"reward": turn.reward, "parts": parts, "info": info, "stop": turn.stop})
+        turns[-1] |= {"span": span, "token_span": bounds}
+    row = brief_row(episode) | {"problem": episode.problem, "source": episode.start_info}
+    row |= {"success": episode.success, "turns": turns, "text": chat.decode(episode.tokens)}
+    row |= {"tokens": episode.tokens, "images": len(episode.images), "weights": episode.weights}
+    return row
+
+
+def save_episodes(path: Path, episodes: list[Episode], chat: Chat, step: int, split: str) -> None:
+    rows = [{"step": step, "split": split} | full_row(episode, chat) for episode in episodes]
+    if split == "eval" and path.exists():  # the same command may have run before
+        played = operator.itemgetter("step", "split", "env", "problem", "text", "reward")
+        saved = {played(row) for _, row in read_log(path) if row["split"] == split}
+        rows = [row for row in rows if played(row) not in saved]
+    append_rows(path, rows)
+
+
+def as_lines(row: dict[str, Any], limit: int) -> str:
+    """Indented, so that Markdown shows it as it is, and with control characters spelled out."""
+    lines = [f"{row['env']}: reward {row['reward']:g}, {row['ending']}"]
+    for message in row["messages"]:
+        text = message["content"]
+        text = text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+        lines.append(f"{message['role']}: {text}")
+    return textwrap.indent(printable("\n".join(lines)), "    ", lambda _: True)
+
+
 class Reports:
     """The record that TextEnvs keeps of the iteration under way."""
 
-    def __init__(self, envs: list[str], counts: Counter[tuple[str, str]]) -> None:
-        """`counts` are this rank's failures by kind and environment, shared with the scheduler."""
-        self.envs, self.counts = envs, counts
-        self.run: Run | None = None
+    def __init__(self, envs: list[str], chat: Chat, saves_episodes: bool) -> None:
+        self.envs, self.chat, self.saves_episodes = envs, chat, saves_episodes
+        self.run: Run | None = None  # on rank 0, which alone writes
         self.episodes: list[Episode] = []  # all ranks' training episodes in this iteration
         self.unlogged: list[Episode] = []  # the same, since `episode_stats` was last called
-        self.skipped = 0  # batches
         self.held_out: list[tuple[int, list[Episode]]] = []  # in this iteration, with their steps
-        self.episode_log: Any = None  # with --save-episodes
-        self.since = time.perf_counter()  # the start of `unlogged`, moved on by held-out play
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # by phase
+        self.phase, self.since = "other", time.perf_counter()
 
     def attach(self, run: Run) -> None:
-        self.run, self.since = run, time.perf_counter()
-        if run.leader:
-            run.progress.unit = "tokens"
-            self.transcripts = Transcripts(run.folder, run.logs.board, run.iteration)
+        """A resumed run plays the iterations after its checkpoint again, so their rows go."""
+        self.run, run.progress.unit = run, "tokens"
+        cut_log(run.folder / TRANSCRIPTS, run.iteration)
+        self.plot([row for _, row in read_log(run.folder / TRANSCRIPTS)])
+        if self.saves_episodes or (run.folder / EPISODES).exists():
+            cut_log(run.folder / EPISODES, run.iteration or -1)
+
+    def plot(self, transcripts: list[dict[str, Any]]) -> None:
+        assert self.run
+        for row in transcripts:
+            text = as_lines(row, 10_000)
+            self.run.logs.board.add_text(f"transcripts/{row['pick']}", text, row["step"])
 
     def progress(self, text: str) -> None:
-        if self.run and self.run.leader:
+        if self.run:
             self.run.progress.note(text)
 
-    def add(self, groups: list[list[Episode]]) -> None:
+    def enter(self, phase: str) -> None:
+        """From now on, time counts towards one of PHASES, or as "other"."""
+        now = time.perf_counter()
+        self.seconds[self.phase] += now - self.since
+        self.phase, self.since = phase, now
+
+    def add(self, groups: list[list[Episode]], held_out: bool) -> None:
         episodes = [episode for group in groups for episode in group]
-        self.episodes += episodes
-        self.unlogged += episodes
-
-    def add_held_out(self, groups: list[list[Episode]], seconds: float) -> None:
-        """Played before this iteration's training episodes, they show the last one's weights."""
-        self.since += seconds
-        if self.run:
-            episodes = [episode for group in groups for episode in group]
+        if not held_out:
+            self.episodes += episodes
+            self.unlogged += episodes
+        elif self.run:  # before this iteration's training episodes, they show the last's weights
             self.held_out.append((self.run.iteration + bool(self.episodes), episodes))
-
-    def count_dropped(self, groups: list[Group], stale: bool = False) -> None:
-        """The rest of a `stale` group was given up for being later than --max-lag allows."""
-        for group in groups:
-            name = group.task.name
-            lost = [episode for episode in group.dropped if not episode.skipped]
-            self.counts["lost_episodes", name] += len(lost)
-            self.counts["env_init_failures", name] += sum(not x.started for x in lost)
-            if stale:
-                self.counts["stale_episodes", name] += group.size - len(group.dropped)
-
-    def print_dropped(self, dropped: list[DroppedEpisode], total: int, title: str) -> None:
-        if envs := [episode.env for episode in dropped if episode.skipped]:
-            say(summary(f"{title} prompts skipped as too long", envs, total))
-        dropped = [episode for episode in dropped if not episode.skipped]
-        for started, what in ((False, "init failures"), (True, "failures in mid-episode")):
-            if envs := [episode.env for episode in dropped if episode.started == started]:
-                say(summary(f"{title} {what}", envs, total))
 
     def episode_stats(self) -> dict[str, float]:
         episodes, self.unlogged = self.unlogged, []
         if not episodes:
             return {}
+        self.enter("other")
+        times = {f"time/{phase}": self.seconds.pop(phase, 0.0) for phase in PHASES}
         row = {f"charts/{name}": value for name, value in episode_stats(episodes).items()}
-        row |= info_stats(episodes)
-        tokens, now = sum(len(episode.sampled) for episode in episodes), time.perf_counter()
-        row["charts/SPS"], self.since = tokens / (now - self.since), now
+        row["charts/reward_std"] = statistics.pstdev(episode.reward for episode in episodes)
+        row["charts/SPS"] = sum(len(episode.sampled) for episode in episodes) / sum(times.values())
         for name in self.envs if len(self.envs) > 1 else ():
             if own := [episode.reward for episode in episodes if episode.env == name]:
                 row[f"environment/{name}/episodic_return"] = sum(own) / len(own)
-        return row
+        return row | info_stats(episodes) | times
 
-    def end_iteration(self) -> dict[str, int]:
-        """Write transcripts. Returns the counts of all ranks, with zero where nothing happened."""
-        if (run := self.run) and run.leader and self.episodes:
-            sample = self.transcripts.write(run.iteration + 1, self.episodes)
-            if self.held_out or run.iteration + 1 in (1, run.iterations):
-                say(sample)
-        if run and self.episode_log:
-            played = [(step, episodes, "validation") for step, episodes in self.held_out]
-            played.append((run.iteration + 1, self.episodes, "train"))
-            for step, episodes, split in sorted(played, key=lambda x: (x[0], x[2])):
-                self.episode_log.write(episodes, step, split)
-        counts = sum(ranks.gather(self.counts), Counter[tuple[str, str]]())
-        scalars = {"generate/skipped_batches": self.skipped}
-        for name in COUNTS:
-            own = {f"environment/{env}/{name}": counts[name, env] for env in self.envs}
-            scalars |= {f"generate/{name}": sum(own.values()), **own}
-        self.counts.clear()
-        self.episodes, self.skipped, self.held_out = [], 0, []
+    def end_iteration(self) -> None:
+        self.enter("other")
+        if (run := self.run) and self.episodes:
+            step, ranked = run.iteration + 1, sorted(self.episodes, key=lambda x: x.reward)
+            picks = {"best": ranked[-1], "worst": ranked[0]}
+            rows = [{"step": step, "pick": pick} | brief_row(x) for pick, x in picks.items()]
+            append_rows(run.folder / TRANSCRIPTS, rows)
+            self.plot(rows)
+            if self.held_out or step in (1, run.iterations):
+                say(f"The best training episode of step {step}:\n{as_lines(rows[0], 200)}")
+        if run and self.saves_episodes:
+            played = [(step, "validation", episodes) for step, episodes in self.held_out]
+            played.append((run.iteration + 1, "train", self.episodes))
+            for step, split, episodes in sorted(played, key=lambda x: x[:2]):
+                save_episodes(run.folder / EPISODES, episodes, self.chat, step, split)
+        self.episodes, self.held_out = [], []
         self.unlogged = self.unlogged[-MAX_UNLOGGED:]
+
+    def failure_counts(self, own: Counter[tuple[str, str]]) -> dict[str, int]:
+        """From this rank's, by kind and environment, to all ranks', zero where nothing happened."""
+        counts, scalars = sum(ranks.gather(own), Counter[tuple[str, str]]()), {}
+        for name in COUNTS:
+            by_env = {f"environment/{env}/{name}": counts[name, env] for env in self.envs}
+            scalars |= {f"generate/{name}": sum(by_env.values()), **by_env}
+        own.clear()
         return scalars
 
     def save_failed_batch(self, episodes: list[Episode], error: BaseException) -> None:
         is_fault = isinstance(error, Exception) and not isinstance(error, EnvironmentsGone)
-        if is_fault and episodes and self.run and self.run.leader:
+        if is_fault and episodes and self.run:
             path = self.run.folder / "failed_batch.pt"
             with suppress(UserError):  # a full disk must not hide the error itself
                 with atomic_write(path) as file:
                     torch.save([vars(episode) for episode in episodes], file)
                 error.add_note(f"The episodes of this batch are saved in {path}")
+
+
+def print_dropped(dropped: list[Any], total: int, title: str) -> None:
+    """A line for each reason why some of `total` episodes were dropped."""
+    by_reason = defaultdict(list)
+    for episode in dropped:
+        failure = "failures in mid-episode" if episode.started else "init failures"
+        by_reason["prompts skipped as too long" if episode.skipped else failure].append(episode.env)
+    for reason, envs in by_reason.items():
+        by_env = ", ".join(f"{env}: {count}" for env, count in sorted(Counter(envs).items()))
+        share = f"{len(envs)}/{total} trajectories ({len(envs) / total:.1%})"
+        say(f"{title} {reason}: {share} - by env: {by_env}")
