@@ -130,11 +130,11 @@ def move_average(average: nn.Module, agent: nn.Module, step: int, decay: float) 
 
 def update(
     agent: Any,
+    average: nn.Module,
     optimizer: torch.optim.Optimizer,
     demos: Demonstrations,
     steps: range,
     args: Args,
-    average: Any = None,
 ) -> dict[str, float]:
     parameters, losses = list(agent.parameters()), []
     for step in steps:
@@ -148,7 +148,7 @@ def update(
         optimizer.step()
         if hasattr(agent, "log_std"):
             agent.log_std.data.clamp_(min=math.log(args.gaussian_floor))
-        if average:
+        if args.ema_decay:
             move_average(average, agent, step, args.ema_decay)
         losses.append(loss.detach())
     return {"charts/learning_rate": lr, "losses/clone_loss": torch.stack(losses).mean().item()}
@@ -176,16 +176,15 @@ def main(args: Args) -> None:
     iterations = math.ceil(args.total_steps / STEPS_PER_ITERATION)
 
     # --eval and --init-from take the part that is called "agent".
-    average = copy.deepcopy(agent) if args.ema_decay else None
-    saved = {"agent": average, "learner": agent} if average else {"agent": agent}
+    average = copy.deepcopy(agent) if args.ema_decay else agent
+    saved = {"agent": average, "learner": agent} if args.ema_decay else {"agent": agent}
     with Run(args, iterations, demos=demos, optimizer=optimizer, **saved) as run:
         for iteration in run:
             start = iteration * STEPS_PER_ITERATION
             steps = range(start, min(start + STEPS_PER_ITERATION, args.total_steps))
-            scalars = update(agent, optimizer, demos, steps, args, average)
+            scalars = update(agent, average, optimizer, demos, steps, args)
             if len(demos.held_out["action"]):
-                loss = held_out_loss(saved["agent"], demos.held_out, args)
-                scalars["losses/held_out_loss"] = loss
+                scalars["losses/held_out_loss"] = held_out_loss(average, demos.held_out, args)
             run.log(steps.stop, scalars)
 
 

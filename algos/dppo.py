@@ -24,29 +24,28 @@ minibatch, O observation size, H steps in a chunk, R of them executed, A action 
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations, minibatches
+from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, minibatches
 from shared.cli import launch
 from shared.errors import require
 from shared.evaluation import evaluate, score_and_keep_best
-from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
+from shared.flags import Adjustable, Count, Fraction, Positive, Weight
 from shared.hardware import compiled, init_torch
-from shared.make_envs import ControlFlags, make_envs
+from shared.make_envs import make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
-from shared.pretrained import load_pretrained
+from shared.pretrained import FinetuneFlags, load_pretrained
 from shared.run import Run
 from shared.vector_env import VectorEnv
 
 
 @dataclass
-class Args(ControlFlags):
+class Args(FinetuneFlags):
     """The algorithm's settings. --env, --seed, the run folder and the hardware are inherited."""
 
     total_steps: Adjustable[Count] = 1_228_800
@@ -111,13 +110,10 @@ class Args(ControlFlags):
     noise_level: Positive = 0.7
     """With --policy flow, scales the noise that the steps add."""
 
-    init_from: str | None = None
-    """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
-    critic_warmup: Whole = 20
-    """With --init-from, the first iterations, in which only the critic learns."""
     # With --init-from, these replace the defaults above. Noise spoils a skill that is precise.
     finetune_defaults: ClassVar[dict] = {"lr": 1.5e-4, "min_std": 0.03, "noise_level": 0.3}
-    finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}  # for each step
+    # So do these, raised to the power of --replan: chunks then look no further than single steps.
+    finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}
 
     compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""
@@ -133,9 +129,7 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(
-    inputs: int, hidden: int, outputs: int, output_gain: float, depth: int = 2
-) -> nn.Sequential:
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float, depth: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for width in [inputs] + [hidden] * (depth - 1):
         layers += [linear(width, hidden, math.sqrt(2)), nn.SiLU()]
@@ -145,16 +139,12 @@ def mlp(
 class Actor(nn.Module):
     """Predicts the velocity, noise - action, from their blend x = t * noise + (1 - t) * action."""
 
-    frequencies: Tensor
-    variance: Tensor
-
-    def __init__(
-        self, obs_size: int, chunk_size: int, hidden: int, init_std: float, depth: int = 2
-    ) -> None:
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
         super().__init__()
-        self.register_buffer("frequencies", torch.tensor([1.0, 2.0, 4.0, 8.0]))
-        self.register_buffer("variance", torch.tensor(init_std**2))
-        self.net = mlp(obs_size + chunk_size + 8, hidden, chunk_size, output_gain=0.01, depth=depth)
+        self.frequencies = nn.Buffer(torch.tensor([1.0, 2.0, 4.0, 8.0]))
+        self.variance = nn.Buffer(torch.tensor(args.init_std**2))
+        chunk_size = args.horizon * action_size
+        self.net = mlp(obs_size + chunk_size + 8, args.hidden_size, chunk_size, 0.01, args.depth)
 
     def forward(self, obs: Tensor, x: Tensor, t: Tensor) -> Tensor:
         """[..., O], [..., H, A] and [...] -> [..., H, A]"""
@@ -169,23 +159,16 @@ class Actor(nn.Module):
 class Agent(nn.Module):
     """The actor and the critic. Both take observations that have been through `normalizer`."""
 
-    schedule: Tensor
-
     def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
         super().__init__()
         self.chunk_shape, self.denoise_steps = (args.horizon, action_size), args.denoise_steps
-        self.frozen_steps = args.denoise_steps - (args.trained_denoise_steps or args.denoise_steps)
-        self.flow, self.min_std = args.policy == "flow", args.min_std
-        schedule = (
-            flow_schedule(args.denoise_steps, args.noise_level)
-            if self.flow
-            else ddpm_schedule(args.denoise_steps)
-        )
-        self.register_buffer("schedule", schedule.float(), persistent=False)  # [K, 5]
+        steps, self.flow, self.min_std = args.denoise_steps, args.policy == "flow", args.min_std
+        self.frozen_steps = steps - (args.trained_denoise_steps or steps)
+        schedule = flow_schedule(steps, args.noise_level) if self.flow else ddpm_schedule(steps)
+        self.schedule = nn.Buffer(schedule.float(), persistent=False)  # [K, 5]
         self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
-        chunk_size = args.horizon * action_size
-        self.actor = Actor(obs_size, chunk_size, args.hidden_size, args.init_std, args.depth)
-        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
+        self.actor = Actor(obs_size, action_size, args)
+        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0, depth=2)
         if self.frozen_steps:  # the first steps stay with the network that we started from
             self.base = copy.deepcopy(self.actor).requires_grad_(False)
 
@@ -205,22 +188,17 @@ class Agent(nn.Module):
         std = std.clamp(min=self.min_std)
         return Normal(clean_share * clean + x_share * x, std, validate_args=False)
 
-    def transition(self, network: nn.Module, obs: Tensor, x: Tensor, k: Tensor) -> Normal:
-        """Where denoising step k takes x."""
-        return self.step_towards(self.guess(network, obs, x, k), x, k)
-
-    def denoise(self, obs: Tensor, greedy: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    def denoise(self, obs: Tensor, greedy: bool = False) -> list[Tensor]:
         """The trained part of the chain, [N, J + 1, H, A], and its steps' means and deviations."""
         x = obs.new_zeros(obs.shape[0], *self.chunk_shape)
         chain, steps = [x if greedy else x.normal_()], []
         for k in range(self.denoise_steps):
             network = self.base if k < self.frozen_steps else self.actor
-            index = torch.full((obs.shape[0],), k, device=obs.device)
-            steps.append(self.transition(network, obs, chain[-1], index))
+            x, index = chain[-1], torch.full((obs.shape[0],), k, device=obs.device)
+            steps.append(self.step_towards(self.guess(network, obs, x, index), x, index))
             chain.append(steps[-1].mean if greedy else steps[-1].rsample())
         means, stds = [step.mean for step in steps], [step.stddev for step in steps]
-        x, mean, std = (torch.stack(part[self.frozen_steps :], 1) for part in (chain, means, stds))
-        return x, mean, std
+        return [torch.stack(part[self.frozen_steps :], dim=1) for part in (chain, means, stds)]
 
     def value(self, obs: Tensor) -> Tensor:
         return self.critic(obs).squeeze(-1)  # [..., O] -> [...]
@@ -270,8 +248,7 @@ def step_log_prob(step: Normal, x: Tensor, executed: Tensor) -> Tensor:
 def clip_schedule(first: float, last: float, steps: int) -> Tensor:
     """The clip of each trained step. A change at a noisy step moves every step after it."""
     exponent = torch.linspace(3, 0, steps).flip(0)  # 0 to 3; a single step gets 3
-    rise = exponent.expm1() / math.expm1(3)
-    return first + (last - first) * rise
+    return first + (last - first) * (exponent.expm1() / math.expm1(3))
 
 
 def gae(
@@ -324,34 +301,14 @@ def dppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch
     ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn every gradient into NaN
     value = agent.value(minibatch["obs"])  # [B]
 
-    clip = minibatch["clip"]
-    actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], clip)
+    actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], minibatch["clip"])
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
     loss = actor_loss + args.value_coef * critic_loss
     if args.bound_coef:
         outside = bound_loss(clean)[..., : args.replan] * executed  # [B, R]
         loss = loss + args.bound_coef * outside.sum(-1).mean()
-    return loss, {
-        "log_ratio": log_ratio,
-        "clip": clip,
-        "policy_loss": actor_loss,
-        "value_loss": critic_loss,
-    }
-
-
-def diagnostics(record: list[Batch], batch: Batch) -> dict[str, Tensor]:
-    """What one epoch's minibatches say about the health of the update."""
-    parts = {name: torch.stack([step[name] for step in record]) for name in record[0]}
-    log_ratio, target = parts["log_ratio"], batch["target"]
-    unexplained = (target - batch["old_value"]).var() / (target.var() + 1e-8)
-    return {
-        "losses/policy_loss": parts["policy_loss"].mean(),
-        "losses/value_loss": parts["value_loss"].mean(),
-        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
-        "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/clipfrac": (log_ratio.expm1().abs() > parts["clip"]).float().mean(),
-        "losses/explained_variance": 1 - unexplained,
-    }
+    parts = {"log_ratio": log_ratio, "policy_loss": actor_loss, "value_loss": critic_loss}
+    return loss, parts | {"clip": minibatch["clip"]}
 
 
 # ---- Rollout ----
@@ -376,37 +333,29 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
 
 
 @torch.no_grad()
-def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Batch:
-    """What the loss needs from a rollout. `reward` is the normalised one."""
+def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
+    """The rollout, with what the loss needs added to it."""
     obs = agent.normalizer(batch["raw_obs"])
     value, next_value = agent.value(obs), agent.value(agent.normalizer(batch["next_obs"]))
     ends = batch["terminated"], batch["truncated"]
-    advantage = gae(reward, value, next_value, *ends, args.gamma, args.gae_lambda)
+    advantage = gae(batch["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
     target = value + advantage
     if args.normalize_advantages:
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    return batch | {"obs": obs, "old_value": value, "target": target, "advantage": advantage}
 
-    # The inner process: every decision becomes J samples, and the reward follows the last.
-    chain, old_log_prob = batch["chain"].flatten(0, 1), batch["old_log_prob"].flatten(0, 1)
-    decisions, trained = old_log_prob.shape  # T * N, J
-    k = torch.arange(agent.frozen_steps, args.denoise_steps, device=obs.device)
-    clip = clip_schedule(args.first_clip or args.clip, args.clip, trained).to(obs.device)
 
-    def repeat(x: Tensor) -> Tensor:  # [T, N, ...] -> [T * N, J, ...]
-        return x.flatten(0, 1).unsqueeze(1).expand(decisions, trained, *x.shape[2:])
-
-    return {
-        "obs": repeat(obs),
-        "x": chain[:, :-1],
-        "next_x": chain[:, 1:],
-        "k": k.expand(decisions, trained),
-        "clip": clip.expand(decisions, trained),
-        "executed": repeat(batch["executed"]),
-        "old_log_prob": old_log_prob,
-        "old_value": repeat(value),
-        "target": repeat(target),
-        "advantage": repeat(advantage) * args.denoise_gamma ** (args.denoise_steps - 1 - k),
-    }
+def inner_process(agent: Agent, batch: Batch, args: Args) -> Batch:
+    """Each decision becomes J samples, and its reward follows the last. -> [T * N, J, ...]"""
+    batch = {name: values.flatten(0, 1) for name, values in batch.items()}
+    chain, (decisions, trained) = batch["chain"], batch["old_log_prob"].shape
+    of_decision = ("obs", "executed", "old_value", "target", "advantage")
+    steps = {name: batch[name][:, None].repeat_interleave(trained, dim=1) for name in of_decision}
+    steps |= {"x": chain[:, :-1], "next_x": chain[:, 1:], "old_log_prob": batch["old_log_prob"]}
+    k = torch.arange(agent.frozen_steps, args.denoise_steps, device=chain.device)
+    clip = clip_schedule(args.first_clip or args.clip, args.clip, trained).to(chain.device)
+    steps["advantage"] *= args.denoise_gamma ** (args.denoise_steps - 1 - k)
+    return steps | {"k": k.expand(decisions, -1), "clip": clip.expand(decisions, -1)}
 
 
 # ---- Update ----
@@ -428,23 +377,18 @@ def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args
 
 
 def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    batch: Batch,
-    args: Args,
-    loss_fn: Callable,
-    make_batch: Callable[[], Batch] | None = None,
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
 ) -> dict[str, float]:
     parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
-        ratio_error = dppo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
+        log_ratio = dppo_loss(agent, inner_process(agent, batch, args), args)[1]["log_ratio"]
 
     for epoch in range(args.epochs):
-        if epoch > 0 and args.refresh_advantages and make_batch:
-            batch = make_batch() | {"old_value": batch["old_value"]}  # new advantages and targets
-        record = []
-        for minibatch in minibatches(batch, args.minibatch_size * batch["k"].shape[1]):
+        if epoch > 0 and args.refresh_advantages:  # the critic has learned since the last estimate
+            batch = add_advantages(agent, batch, args) | {"old_value": batch["old_value"]}
+        samples, record = inner_process(agent, batch, args), []
+        for minibatch in minibatches(samples, args.minibatch_size * samples["k"].shape[1]):
             optimizer.zero_grad()
             loss, parts = loss_fn(agent, minibatch, args)
             loss.backward()
@@ -453,27 +397,23 @@ def update(
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
 
-        stats = diagnostics(record, batch)
-        stats["checks/ratio_error"] = ratio_error
-        # Reading a number makes the CPU wait for the GPU, so read them all at once.
-        scalars = dict(zip(stats, torch.stack(list(stats.values())).tolist(), strict=True))
+        scalars = diagnostics(record, batch, args.clip)
         if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
             break
-    return scalars
+    scalars["charts/policy_std"] = batch["std"].mean().item()
+    return scalars | {"checks/ratio_error": log_ratio.abs().max().item()}
 
 
 # ---- Main ----
 
 
 def main(args: Args) -> None:
-    default = math.ceil(args.denoise_steps / 2) if args.init_from else args.denoise_steps
-    args.trained_denoise_steps = args.trained_denoise_steps or default
-    require(
-        args.trained_denoise_steps <= args.denoise_steps,
-        f"--trained-denoise-steps exceeds --denoise-steps {args.denoise_steps}.",
-    )
-    args.replan = check_chunks(args)
-    iterations = count_iterations(args, args.replan)
+    chain, replan = args.denoise_steps, args.replan or args.horizon
+    trained = args.trained_denoise_steps or (math.ceil(chain / 2) if args.init_from else chain)
+    require(trained <= chain, f"--trained-denoise-steps exceeds --denoise-steps {chain}.")
+    require(replan <= args.horizon, f"--replan {replan} is more than --horizon {args.horizon}.")
+    args = replace(args, replan=replan, trained_denoise_steps=trained)  # for config.json
+    iterations = count_iterations(args, replan)
     device = init_torch(args)
     with make_envs(args, continuous=True) as envs:
         agent = Agent(envs.obs_size, envs.action_size, args).to(device)
@@ -482,7 +422,7 @@ def main(args: Args) -> None:
             return
 
         if args.bound_coef is None:
-            args.bound_coef = 0.03 if envs.action_map.bounded else 0.0
+            args = replace(args, bound_coef=0.03 if envs.action_map.bounded else 0.0)
         load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
@@ -494,9 +434,9 @@ def main(args: Args) -> None:
                 lr = set_rates(optimizer, iteration, iterations, args)
                 steps = rollout(agent, envs, args, device)
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
-                reward = reward_normalizer(steps["reward"])
-                make_batch = partial(add_advantages, agent, steps, reward, args)
-                scalars = update(agent, optimizer, make_batch(), args, loss_fn, make_batch)
+                steps["reward"] = reward_normalizer(steps["reward"])
+                batch = add_advantages(agent, steps, args)
+                scalars = update(agent, optimizer, batch, args, loss_fn)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
                     agent.normalizer.update(steps["raw_obs"])

@@ -12,7 +12,7 @@ Where we depart from the papers:
 - Actions are clipped instead of squashed by tanh, and a small loss holds them within bounds.
 - The actor starts as the flow of a Gaussian, not at zero velocity.
 - Noise draws come in opposite pairs.
-- Fine-tuning takes a loss's change relative to its size, and shifts the advantages up.
+- Fine-tuning a clone adds three remedies, which have a section of their own.
 - The networks are small and the flow takes few steps, to suit a CPU.
 
     python algos/fpo.py --env Hopper
@@ -24,28 +24,27 @@ O observation size, H steps in a chunk, R of them executed, A action size.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
-from shared.buffers import Batch, RolloutBuffer, check_chunks, count_iterations, minibatches
+from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, minibatches
 from shared.cli import launch
 from shared.errors import require
 from shared.evaluation import evaluate, score_and_keep_best
-from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
+from shared.flags import Adjustable, Count, Fraction, Positive, Weight
 from shared.hardware import compiled, init_torch
-from shared.make_envs import ControlFlags, make_envs
+from shared.make_envs import make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
-from shared.pretrained import load_pretrained
+from shared.pretrained import FinetuneFlags, load_pretrained
 from shared.run import Run
 from shared.vector_env import VectorEnv
 
 
 @dataclass
-class Args(ControlFlags):
+class Args(FinetuneFlags):
     """The algorithm's settings. --env, --seed, the run folder and the hardware are inherited."""
 
     total_steps: Adjustable[Count] = 409_600
@@ -73,8 +72,6 @@ class Args(ControlFlags):
     """Estimate the advantages again before each epoch, with what the critic has learned."""
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
-    advantage_shift: Weight = 0.0
-    """Added to every advantage, which keeps the flow fitted to its own actions."""
     clip: Positive = 0.1
     """How far a ratio may move from 1 and still be rewarded."""
     value_clip: Positive | None = None
@@ -97,8 +94,6 @@ class Args(ControlFlags):
     """Actions that the policy predicts at once: a chunk."""
     replan: Count | None = None
     """Actions of a chunk that are executed before the next decision. Default: all."""
-    whole_chunk: bool = False
-    """Count the actions of a chunk that were not executed in its loss, too."""
     denoise_steps: Count = 4
     """Euler steps from noise to an action."""
     noise_draws: Count = 8
@@ -107,25 +102,27 @@ class Args(ControlFlags):
     """Which prediction's squared error the loss is: the papers' epsilon and u modes."""
     per_sample_ratio: bool = True
     """FPO++: a ratio for each noise draw, instead of one from their mean loss."""
-    relative_ratio: bool = False
-    """Divide the change in an action's loss by its old loss, so that huge losses do not rule."""
     asymmetric_clip: bool = True
     """FPO++: for negative advantages, pull the ratio back instead of clipping it."""
 
-    init_from: str | None = None
-    """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
-    critic_warmup: Whole = 20
-    """With --init-from, the first iterations, in which only the critic learns."""
+    # Three remedies for a clone's fine-tuning, which --init-from turns on.
+    whole_chunk: bool = False
+    """Count the actions of a chunk that were not executed in its loss, too."""
+    relative_ratio: bool = False
+    """Divide the change in an action's loss by its old loss, so that huge losses do not rule."""
+    advantage_shift: Weight = 0.0
+    """Added to every advantage, which keeps the flow fitted to its own actions."""
     # With --init-from, these replace the defaults above, which let a cloned skill drift apart.
     finetune_defaults: ClassVar[dict] = {
         "lr": 3e-5,
         "epochs": 2,
-        "advantage_shift": 0.05,
+        "denoise_steps": 10,  # or the source's own, if that is more
         "whole_chunk": True,
-        "denoise_steps": 10,
         "relative_ratio": True,
+        "advantage_shift": 0.05,
     }
-    finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}  # for each step
+    # So do these, raised to the power of --replan: chunks then look no further than single steps.
+    finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}
 
     compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""
@@ -141,9 +138,7 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(
-    inputs: int, hidden: int, outputs: int, output_gain: float, depth: int = 2
-) -> nn.Sequential:
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float, depth: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for width in [inputs] + [hidden] * (depth - 1):
         layers += [linear(width, hidden, math.sqrt(2)), nn.SiLU()]
@@ -153,16 +148,12 @@ def mlp(
 class Actor(nn.Module):
     """Predicts the velocity, noise - action, from their blend x = t * noise + (1 - t) * action."""
 
-    frequencies: Tensor
-    variance: Tensor
-
-    def __init__(
-        self, obs_size: int, chunk_size: int, hidden: int, init_std: float, depth: int = 2
-    ) -> None:
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
         super().__init__()
-        self.register_buffer("frequencies", torch.tensor([1.0, 2.0, 4.0, 8.0]))
-        self.register_buffer("variance", torch.tensor(init_std**2))
-        self.net = mlp(obs_size + chunk_size + 8, hidden, chunk_size, output_gain=0.01, depth=depth)
+        self.frequencies = nn.Buffer(torch.tensor([1.0, 2.0, 4.0, 8.0]))
+        self.variance = nn.Buffer(torch.tensor(args.init_std**2))
+        chunk_size = args.horizon * action_size
+        self.net = mlp(obs_size + chunk_size + 8, args.hidden_size, chunk_size, 0.01, args.depth)
 
     def forward(self, obs: Tensor, x: Tensor, t: Tensor) -> Tensor:
         """[..., O], [..., H, A] and [...] -> [..., H, A]"""
@@ -181,9 +172,8 @@ class Agent(nn.Module):
         super().__init__()
         self.chunk_shape, self.denoise_steps = (args.horizon, action_size), args.denoise_steps
         self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
-        chunk_size = args.horizon * action_size
-        self.actor = Actor(obs_size, chunk_size, args.hidden_size, args.init_std, args.depth)
-        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
+        self.actor = Actor(obs_size, action_size, args)
+        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0, depth=2)
 
     def sample(self, obs: Tensor, greedy: bool = False) -> Tensor:
         """Follow the velocity back from noise, [N, O] -> [N, H, A]. Only that noise explores."""
@@ -289,15 +279,13 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     error = velocity_error(agent.actor, minibatch)  # [B, M, H, A]
     new_loss = squared_error(error, minibatch, args.loss_weighting)  # flow_loss, [B, M]
     log_ratio = flow_log_ratio(new_loss, minibatch["old_loss"], args.per_sample_ratio)
-    if args.relative_ratio:  # the 0.01 keeps a loss near zero from magnifying its change
-        log_ratio = log_ratio / (minibatch["old_loss"].mean(-1, keepdim=True) + 0.01)
+    log_ratio, advantage = apply_remedies(log_ratio, minibatch["advantage"], minibatch, args)
     # One stray draw must not outweigh the minibatch. The value is capped but not the gradient,
     # so a ratio that has strayed is still pulled back.
     ratio = (log_ratio + (log_ratio.clamp(max=3) - log_ratio).detach()).exp()
     value = agent.value(minibatch["obs"])  # [B]
 
-    advantage = minibatch["advantage"].unsqueeze(-1)
-    actor_loss = clipped_policy_loss(ratio, advantage, args.clip, args.asymmetric_clip)
+    actor_loss = clipped_policy_loss(ratio, advantage[..., None], args.clip, args.asymmetric_clip)
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
     loss = actor_loss + args.value_coef * critic_loss
     if args.bound_coef:  # on the action that the predicted velocity points to
@@ -306,20 +294,21 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     return loss, {"log_ratio": log_ratio, "policy_loss": actor_loss, "value_loss": critic_loss}
 
 
-def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Tensor]:
-    """What one epoch's minibatches say about the health of the update."""
-    parts = {name: torch.stack([step[name] for step in record]) for name in record[0]}
-    log_ratio, target = parts["log_ratio"], batch["target"]
-    unexplained = (target - batch["old_value"]).var() / (target.var() + 1e-8)
-    return {
-        "losses/policy_loss": parts["policy_loss"].mean(),
-        "losses/value_loss": parts["value_loss"].mean(),
-        "losses/flow_loss": batch["old_loss"].mean(),
-        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
-        "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
-        "losses/explained_variance": 1 - unexplained,
-    }
+# ---- Remedies for fine-tuning: without their flags, both functions change nothing ----
+
+
+def counted_steps(executed: Tensor, args: Args) -> Tensor:
+    """Denoising reads the end of a chunk to shape its start, so that end must not drift either."""
+    return executed[..., :1].expand(-1, -1, args.horizon) if args.whole_chunk else executed
+
+
+def apply_remedies(
+    log_ratio: Tensor, advantage: Tensor, batch: Batch, args: Args
+) -> tuple[Tensor, Tensor]:
+    if args.relative_ratio:  # the 0.01 keeps a loss near zero from magnifying its change
+        log_ratio = log_ratio / (batch["old_loss"].mean(-1, keepdim=True) + 0.01)
+    # Within the clip, the shift is a small flow-matching loss on the policy's own actions.
+    return log_ratio, advantage + args.advantage_shift
 
 
 # ---- Rollout ----
@@ -338,8 +327,7 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
         buffer.add(raw_obs=raw_obs, obs=obs, action=action, **outcome)
 
     batch = buffer.stack(device)  # [T, N, ...]
-    if args.whole_chunk:  # denoising reads the whole chunk, so its end shapes what is executed
-        batch["executed"] = batch["executed"][..., :1].expand(-1, -1, args.horizon)
+    batch["executed"] = counted_steps(batch["executed"], args)
     # Drawn once and kept: with fresh draws, the old and the new loss would differ by chance.
     draws = (args.num_steps, args.num_envs, math.ceil(args.noise_draws / 2))
     time = 1 - torch.randint(args.denoise_steps, draws, device=device) / args.denoise_steps
@@ -352,22 +340,16 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
 
 
 @torch.no_grad()
-def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Batch:
-    """What the loss needs from a rollout. `reward` is the normalised one."""
+def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
+    """The rollout, with what the loss needs added to it."""
     obs = agent.normalizer(batch["raw_obs"])
     value, next_value = agent.value(obs), agent.value(agent.normalizer(batch["next_obs"]))
     ends = batch["terminated"], batch["truncated"]
-    advantage = gae(reward, value, next_value, *ends, args.gamma, args.gae_lambda)
+    advantage = gae(batch["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
     target = value + advantage
     if args.normalize_advantages:
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-    return {
-        "obs": obs,
-        **{name: batch[name] for name in ("action", "executed", "time", "noise", "old_loss")},
-        "old_value": value,
-        "target": target,
-        "advantage": advantage + args.advantage_shift,
-    }
+    return batch | {"obs": obs, "old_value": value, "target": target, "advantage": advantage}
 
 
 # ---- Update ----
@@ -389,12 +371,7 @@ def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args
 
 
 def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    batch: Batch,
-    args: Args,
-    loss_fn: Callable,
-    make_batch: Callable[[], Batch] | None = None,
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
 ) -> dict[str, float]:
     parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
@@ -402,8 +379,8 @@ def update(
         ratio_error = fpo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
 
     for epoch in range(args.epochs):
-        if epoch > 0 and args.refresh_advantages and make_batch:
-            batch = make_batch() | {"old_value": batch["old_value"]}  # new advantages and targets
+        if epoch > 0 and args.refresh_advantages:  # the critic has learned since the last estimate
+            batch = add_advantages(agent, batch, args) | {"old_value": batch["old_value"]}
         record = []
         for minibatch in minibatches(batch, args.minibatch_size):
             optimizer.zero_grad()
@@ -414,13 +391,11 @@ def update(
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
 
-        stats = diagnostics(record, batch, args.clip)
-        stats["checks/ratio_error"] = ratio_error
-        # Reading a number makes the CPU wait for the GPU, so read them all at once.
-        scalars = dict(zip(stats, torch.stack(list(stats.values())).tolist(), strict=True))
+        scalars = diagnostics(record, batch, args.clip)
         if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
             break
-    return scalars
+    scalars["losses/flow_loss"] = batch["old_loss"].mean().item()
+    return scalars | {"checks/ratio_error": ratio_error.item()}
 
 
 # ---- Main ----
@@ -428,8 +403,10 @@ def update(
 
 def main(args: Args) -> None:
     require(args.denoise_steps > 1, "One step cannot explore: raise --denoise-steps to 2 or more.")
-    args.replan = check_chunks(args)
-    iterations = count_iterations(args, args.replan)
+    replan = args.replan or args.horizon
+    require(replan <= args.horizon, f"--replan {replan} is more than --horizon {args.horizon}.")
+    args = replace(args, replan=replan)  # a copy with the default filled in, for config.json
+    iterations = count_iterations(args, replan)
     device = init_torch(args)
     with make_envs(args, continuous=True) as envs:
         agent = Agent(envs.obs_size, envs.action_size, args).to(device)
@@ -438,7 +415,7 @@ def main(args: Args) -> None:
             return
 
         if args.bound_coef is None:
-            args.bound_coef = 0.03 if envs.action_map.bounded else 0.0
+            args = replace(args, bound_coef=0.03 if envs.action_map.bounded else 0.0)
         load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
@@ -450,9 +427,9 @@ def main(args: Args) -> None:
                 lr = set_rates(optimizer, iteration, iterations, args)
                 steps = rollout(agent, envs, args, device)
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
-                reward = reward_normalizer(steps["reward"])
-                make_batch = partial(add_advantages, agent, steps, reward, args)
-                scalars = update(agent, optimizer, make_batch(), args, loss_fn, make_batch)
+                steps["reward"] = reward_normalizer(steps["reward"])
+                batch = add_advantages(agent, steps, args)
+                scalars = update(agent, optimizer, batch, args, loss_fn)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
                     agent.normalizer.update(steps["raw_obs"])

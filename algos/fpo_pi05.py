@@ -24,7 +24,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from shared.buffers import Batch, RolloutBuffer, count_iterations, minibatches, pieces
+from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, minibatches, pieces
 from shared.cli import launch
 from shared.flags import Adjustable, Count, Fraction, Positive, Whole
 from shared.hardware import init_torch
@@ -182,21 +182,6 @@ def fpo_loss(agent: Agent, piece: Batch, args: Args) -> tuple[Tensor, Batch]:
     return actor_loss + critic_loss, parts
 
 
-def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Tensor]:
-    """Before a collapse, the flow loss of fresh actions grows and the clip fraction nears 1."""
-    log_ratio, target = torch.cat([part["log_ratio"] for part in record]), batch["target"]
-    unexplained = (target - batch["old_value"]).var() / (target.var() + 1e-8)
-    return {
-        "losses/policy_loss": torch.stack([part["policy_loss"] for part in record]).mean(),
-        "losses/value_loss": torch.stack([part["value_loss"] for part in record]).mean(),
-        "losses/flow_loss": batch["old_loss"].mean(),
-        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
-        "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
-        "losses/explained_variance": 1 - unexplained,
-    }
-
-
 # ---- Rollout ----
 
 
@@ -218,7 +203,7 @@ def rollout(agent: Agent, envs: Robots, args: Args, device: torch.device) -> Bat
 
 @torch.no_grad()
 def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
-    """What the loss needs from a rollout."""
+    """The rollout, with what the loss needs added to it."""
     value, next_value = agent.value(batch["features"]), agent.value(batch["next_features"])
     # `timed_out` is the task's own limit. `truncated` also marks a lost client, never a failure.
     ends = batch["terminated"] | (batch["timed_out"] & args.time_limit_fails), batch["truncated"]
@@ -269,31 +254,24 @@ def warm_up_critic(
     with torch.no_grad():  # one piece shows whether the ratios are 1
         piece = next(minibatches(batch, args.micro_batch_size))
         parts = fpo_loss(agent, piece, args)[1] | {"value_loss": value_loss(agent, stored)}
-    stats = diagnostics([parts], batch, args.clip)
-    stats["checks/ratio_error"] = parts["log_ratio"].abs().max()
-    return {name: value.item() for name, value in stats.items()}
+    ratio_error = parts["log_ratio"].abs().max()
+    return diagnostics([parts], batch, args.clip) | {"checks/ratio_error": ratio_error.item()}
 
 
 def update(
     agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
 ) -> dict[str, float]:
-    if optimizer.param_groups[0]["lr"] == 0:  # the actor's
-        return warm_up_critic(agent, optimizer, batch, args)
-
-    ratio_errors = []
-    for _ in range(args.epochs):
+    for epoch in range(args.epochs):
         record = []
-        for minibatch in minibatches(batch, args.minibatch_size):
+        for step, minibatch in enumerate(minibatches(batch, args.minibatch_size)):
             optimizer.zero_grad()
             record += backward(agent, minibatch, args)
             for group in optimizer.param_groups:
                 nn.utils.clip_grad_norm_(group["params"], args.max_grad_norm, foreach=True)
             optimizer.step()
-            ratio_errors.append(torch.cat([part["log_ratio"] for part in record]).abs().max())
-
-    # At the first step no weight had moved since the rollout, so every ratio must have been 1.
-    stats = diagnostics(record, batch, args.clip) | {"checks/ratio_error": ratio_errors[0]}
-    return {name: value.item() for name, value in stats.items()}
+            if epoch == step == 0:  # no weight had moved yet, so every ratio must have been 1
+                ratio_error = torch.cat([part["log_ratio"] for part in record]).abs().max().item()
+    return diagnostics(record, batch, args.clip) | {"checks/ratio_error": ratio_error}
 
 
 # ---- Main ----
@@ -315,7 +293,10 @@ def main(args: Args) -> None:
             for iteration in run:
                 lr = set_rates(optimizer, iteration, iterations, args)
                 batch = add_advantages(agent, rollout(agent, envs, args, device), args)
-                scalars = update(agent, optimizer, batch, args)
+                learn = warm_up_critic if iteration < args.critic_warmup else update
+                scalars = learn(agent, optimizer, batch, args)
+                # Before a collapse, this grows and the clip fraction nears 1.
+                scalars["losses/flow_loss"] = batch["old_loss"].mean().item()
                 scalars |= {**envs.remote.episode_stats(), "charts/learning_rate": lr}
                 run.log(envs.remote.steps, scalars)
 

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from shared.cli import launch
 from shared.errors import require
-from shared.flags import Adjustable, Count, Positive, Weight, Whole
+from shared.flags import Adjustable, Count, Limit, Positive, Weight, Whole
 from shared.hardware import init_torch
 from shared.language.envs import LanguageFlags, TextEnvs
 from shared.language.episodes import Batch, Episode, group_sizes, minibatches, stack_episodes
@@ -51,9 +51,9 @@ class Args(LanguageFlags):
     """Optimiser steps in one pass over a batch."""
     epochs: Count = 1
     """Passes over each batch."""
-    max_new_tokens: Count | None = None
+    max_new_tokens: Limit = None
     """Longest reply, per turn. Default: the task's own limit, or 256."""
-    max_turns: Count | None = None
+    max_turns: Limit = None
     """Most replies in an episode. Default: the task's own limit, or 8."""
 
     lr: Adjustable[Positive] = 1e-5
@@ -107,7 +107,6 @@ def token_weights(mask: Tensor, args: Args) -> Tensor:
         return mask / mask.sum().clamp(min=1)
     if args.reduction == "episode":  # all episodes count alike, as in the paper
         return mask / mask.sum(dim=1, keepdim=True).clamp(min=1) / len(mask)
-    assert args.max_new_tokens and args.max_turns  # main has filled in the task's own limits
     return mask / (len(mask) * args.max_new_tokens * args.max_turns)  # a constant divisor
 
 
@@ -151,41 +150,11 @@ def has_gradient(batch: Batch, args: Args) -> Tensor:
     return batch["advantage"].any(dim=1) | bool(args.kl_coef or args.entropy_coef)
 
 
-def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor]:
-    """What one optimiser step's tokens say about the health of the update."""
-    high = args.clip_high or args.clip
-    ratio = log_ratio.clamp(max=20).exp()
-    of_update = {
-        "losses/policy_loss": clipped_policy_loss(ratio, batch["advantage"], args.clip, high),
-        "losses/approx_kl": ratio - 1 - log_ratio,
-        "losses/clipfrac": ((ratio < 1 - args.clip) | (ratio > 1 + high)).float(),
-    }
-    of_sampler = {"losses/entropy": -batch["old_log_prob"]}  # estimated from the sampled tokens
-    if args.kl_coef:
-        gap = batch["old_log_prob"] - batch["reference_log_prob"]
-        of_sampler["losses/reference_kl"] = kl_estimate(gap, "k3")
-    trained = batch["mask"] & has_gradient(batch, args)[:, None]  # skipped ones have no ratios
-    sampled = batch["mask"] | batch.get("cut", False)
-    return {
-        **{name: x[trained].sum() / trained.sum().clamp(min=1) for name, x in of_update.items()},
-        **{name: x[sampled].mean() for name, x in of_sampler.items()},
-    }
-
-
-def checks(log_ratio: Tensor, batch: Batch) -> dict[str, Tensor]:
-    """Before any weight has moved, both must be near 0. `fresh` tokens are those not lagging."""
-    fresh = batch["fresh"] & batch["mask"]
-    gap = torch.where(fresh, log_ratio + batch["old_log_prob"] - batch["sampler_log_prob"], 0)
-    sampler_kl = (gap.clamp(max=20).expm1() - gap).sum() / fresh.sum().clamp(min=1)
-    return {"checks/ratio_error": log_ratio.abs().max(), "checks/sampler_kl": sampler_kl}
-
-
 # ---- Rollout ----
 
 
 def play(envs: TextEnvs, sampler: BaseSampler, args: Args) -> list[list[Episode]]:
     """The turn loop, for training and for held-out scores. Returns a group for each problem."""
-    assert args.max_new_tokens and args.max_turns  # main has filled in the task's own limits
     while envs.playing():
         for episode, feedback in envs.receive():  # from whichever environments have answered
             if episode.turns:  # the first feedback is the prompt, which has no reward
@@ -250,6 +219,36 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
     batch["advantage"] = advantage[:, None] * batch["mask"]
     batch["advantage"] *= importance_weights(batch, args.importance_cap)
     return batch
+
+
+# ---- Diagnostics: for the logs alone ----
+
+
+def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor]:
+    """What one optimiser step's tokens say about the health of the update."""
+    high = args.clip_high or args.clip
+    ratio = log_ratio.clamp(max=20).exp()
+    trained = batch["mask"] & has_gradient(batch, args)[:, None]  # skipped ones have no ratios
+    of_token = {
+        "losses/policy_loss": clipped_policy_loss(ratio, batch["advantage"], args.clip, high),
+        "losses/approx_kl": ratio - 1 - log_ratio,
+        "losses/clipfrac": ((ratio < 1 - args.clip) | (ratio > 1 + high)).float(),
+    }
+    means = {name: x[trained].sum() / trained.sum().clamp(min=1) for name, x in of_token.items()}
+    sampled = batch["mask"] | batch["cut"]  # also what --mask-cut-replies left out
+    means["losses/entropy"] = -batch["old_log_prob"][sampled].mean()  # an estimate
+    if args.kl_coef:
+        gap = batch["old_log_prob"] - batch["reference_log_prob"]
+        means["losses/reference_kl"] = kl_estimate(gap, "k3")[sampled].mean()
+    return means
+
+
+def checks(log_ratio: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """Before any weight has moved, both must be near 0. `fresh` tokens are those not lagging."""
+    fresh = batch["fresh"] & batch["mask"]
+    gap = torch.where(fresh, log_ratio + batch["old_log_prob"] - batch["sampler_log_prob"], 0)
+    sampler_kl = (gap.clamp(max=20).expm1() - gap).sum() / fresh.sum().clamp(min=1)
+    return {"checks/ratio_error": log_ratio.abs().max(), "checks/sampler_kl": sampler_kl}
 
 
 # ---- Update ----

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 from shared.cli import launch
 from shared.errors import require
-from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
+from shared.flags import Adjustable, Count, Fraction, Limit, Positive, Weight, Whole
 from shared.hardware import init_torch
 from shared.language.envs import LanguageFlags, TextEnvs
 from shared.language.episodes import Batch, Episode, minibatches, stack_episodes
@@ -51,9 +51,9 @@ class Args(LanguageFlags):
     """Optimiser steps in one pass over a batch."""
     epochs: Count = 1
     """Passes over each batch."""
-    max_new_tokens: Count | None = None
+    max_new_tokens: Limit = None
     """Longest reply, per turn. Default: the task's own limit, or 256."""
-    max_turns: Count | None = None
+    max_turns: Limit = None
     """Most replies in an episode. Default: the task's own limit, or 8."""
 
     lr: Adjustable[Positive] = 1e-5
@@ -154,37 +154,11 @@ def token_loss(outputs: Batch, batch: Batch, args: Args) -> Tensor:
     return torch.where(batch["mask"], loss - args.entropy_coef * outputs["entropy"], 0)
 
 
-def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor]:
-    """What one optimiser step's tokens say about the health of the update."""
-    ratio, error = log_ratio.clamp(max=20).exp(), batch["target"] - batch["old_value"]
-    of_token = {
-        "losses/policy_loss": clipped_policy_loss(ratio, batch["advantage"], args.clip),
-        "losses/value_loss": 0.5 * error.square(),
-        "losses/approx_kl": ratio - 1 - log_ratio,
-        "losses/clipfrac": ((ratio - 1).abs() > args.clip).float(),
-        "losses/entropy": -batch["old_log_prob"],  # estimated from the sampled tokens
-    }
-    if args.kl_coef:
-        of_token["losses/reference_kl"] = batch["old_log_prob"] - batch["reference_log_prob"]
-    spread, unexplained = (x[batch["mask"]].var(correction=0) for x in (batch["target"], error))
-    means = {name: x[batch["mask"]].mean() for name, x in of_token.items()}
-    return means | {"losses/explained_variance": 1 - unexplained / (spread + 1e-8)}
-
-
-def checks(log_ratio: Tensor, batch: Batch) -> dict[str, Tensor]:
-    """Before any weight has moved, both must be near 0. `fresh` tokens are those not lagging."""
-    fresh = batch["fresh"] & batch["mask"]
-    gap = torch.where(fresh, log_ratio + batch["old_log_prob"] - batch["sampler_log_prob"], 0)
-    sampler_kl = (gap.clamp(max=20).expm1() - gap).sum() / fresh.sum().clamp(min=1)
-    return {"checks/ratio_error": log_ratio.abs().max(), "checks/sampler_kl": sampler_kl}
-
-
 # ---- Rollout ----
 
 
 def play(envs: TextEnvs, sampler: BaseSampler, args: Args) -> list[list[Episode]]:
     """The turn loop, for training and for held-out scores. Returns a group for each problem."""
-    assert args.max_new_tokens and args.max_turns  # main has filled in the task's own limits
     while envs.playing():
         for episode, feedback in envs.receive():  # from whichever environments have answered
             if episode.turns:  # the first feedback is the prompt, which has no reward
@@ -242,6 +216,34 @@ def add_advantages(policy: Policy, episodes: list[Episode], args: Args) -> Batch
     batch["advantage"] = whiten(advantage, mask) if args.normalize_advantages else advantage
     batch["advantage"] *= importance_weights(batch, args.importance_cap)
     return batch
+
+
+# ---- Diagnostics: for the logs alone ----
+
+
+def diagnostics(log_ratio: Tensor, batch: Batch, args: Args) -> dict[str, Tensor]:
+    """What one optimiser step's tokens say about the health of the update."""
+    ratio, error = log_ratio.clamp(max=20).exp(), batch["target"] - batch["old_value"]
+    of_token = {
+        "losses/policy_loss": clipped_policy_loss(ratio, batch["advantage"], args.clip),
+        "losses/value_loss": 0.5 * error.square(),
+        "losses/approx_kl": ratio - 1 - log_ratio,
+        "losses/clipfrac": ((ratio - 1).abs() > args.clip).float(),
+        "losses/entropy": -batch["old_log_prob"],  # estimated from the sampled tokens
+    }
+    if args.kl_coef:
+        of_token["losses/reference_kl"] = batch["old_log_prob"] - batch["reference_log_prob"]
+    spread, unexplained = (x[batch["mask"]].var(correction=0) for x in (batch["target"], error))
+    means = {name: x[batch["mask"]].mean() for name, x in of_token.items()}
+    return means | {"losses/explained_variance": 1 - unexplained / (spread + 1e-8)}
+
+
+def checks(log_ratio: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """Before any weight has moved, both must be near 0. `fresh` tokens are those not lagging."""
+    fresh = batch["fresh"] & batch["mask"]
+    gap = torch.where(fresh, log_ratio + batch["old_log_prob"] - batch["sampler_log_prob"], 0)
+    sampler_kl = (gap.clamp(max=20).expm1() - gap).sum() / fresh.sum().clamp(min=1)
+    return {"checks/ratio_error": log_ratio.abs().max(), "checks/sampler_kl": sampler_kl}
 
 
 # ---- Update ----

@@ -24,30 +24,26 @@ Shapes: T steps, N environments, B samples in a minibatch, O observation size, A
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution, Independent, Normal
-from torch.nn.functional import pad
+from torch.distributions import Distribution, Independent, Normal
 
-from shared.buffers import Batch, RolloutBuffer, count_iterations, minibatches
+from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, minibatches
 from shared.cli import launch
 from shared.evaluation import evaluate, score_and_keep_best
-from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
+from shared.flags import Adjustable, Count, Fraction, Positive, Weight
 from shared.hardware import compiled, init_torch
-from shared.make_envs import ControlFlags, make_envs
-from shared.normalizers import ObservationNormalizer, RewardNormalizer
-from shared.pretrained import load_pretrained
+from shared.make_envs import make_envs
+from shared.normalizers import ObservationNormalizer, RewardNormalizer, categorical
+from shared.pretrained import FinetuneFlags, load_pretrained
 from shared.run import Run
 from shared.vector_env import VectorEnv
 
-IMPOSSIBLE = -1e9  # a logit; not -inf, which the entropy would multiply by zero
-
 
 @dataclass
-class Args(ControlFlags):
+class Args(FinetuneFlags):
     """The algorithm's settings. --env, --seed, the run folder and the hardware are inherited."""
 
     total_steps: Adjustable[Count] = 1_000_000
@@ -98,10 +94,6 @@ class Args(ControlFlags):
     init_std: Positive = 0.4
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
 
-    init_from: str | None = None
-    """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
-    critic_warmup: Whole = 20
-    """With --init-from, the first iterations, in which only the critic learns."""
     # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
     # so advantages lean on the observed rewards instead.
     finetune_defaults: ClassVar[dict] = {
@@ -125,9 +117,7 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(
-    inputs: int, hidden: int, outputs: int, output_gain: float, depth: int = 2
-) -> nn.Sequential:
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float, depth: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for width in [inputs] + [hidden] * (depth - 1):
         layers += [linear(width, hidden, math.sqrt(2)), nn.SiLU()]
@@ -151,37 +141,28 @@ class Agent(nn.Module):
         self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
         # A small last layer makes the first policy the same in every state: centred, or uniform.
         self.actor = mlp(obs_size, args.hidden_size, action_size, 0.01, args.depth)
-        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
+        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0, depth=2)
         if not discrete:
             self.log_std = nn.Parameter(torch.full((action_size,), math.log(args.init_std)))
 
     def policy(self, output: Tensor, mask: Tensor | None = None) -> Distribution:
         """The distribution that the actor's output, [..., A], describes, over legal actions."""
-        # Validating the arguments would make the CPU wait for the GPU at every call.
-        if not self.discrete:
-            normal = Normal(output, self.log_std.exp(), validate_args=False)
-            return Independent(normal, 1, validate_args=False)  # sums log-probabilities over A
-        logits = output if mask is None else output.masked_fill(~mask, IMPOSSIBLE)
-        if not self.choices:
-            return Categorical(logits=logits, validate_args=False)
-        # One categorical for each part of the action, padded to the largest.
-        parts = logits.split(list(self.choices), dim=-1)
-        padded = [pad(x, (0, max(self.choices) - x.shape[-1]), value=IMPOSSIBLE) for x in parts]
-        each = Categorical(logits=torch.stack(padded, dim=-2), validate_args=False)
-        return Independent(each, 1, validate_args=False)
-
-    def sample(self, output: Tensor, mask: Tensor | None) -> Tensor:
         if self.discrete:
-            return self.policy(output, mask).sample()
-        return output + self.log_std.exp() * torch.randn_like(output)  # quicker than policy()
+            return categorical(output, mask, self.choices)
+        # Validating the arguments would make the CPU wait for the GPU at every call.
+        normal = Normal(output, self.log_std.exp(), validate_args=False)
+        return Independent(normal, 1, validate_args=False)  # sums log-probabilities over A
+
+    def sample(self, policy: Distribution) -> Tensor:
+        return policy.sample() if self.discrete else policy.rsample()  # Normal.sample would wait
 
     def value(self, obs: Tensor) -> Tensor:
         return self.critic(obs).squeeze(-1)  # [..., O] -> [...]
 
     def act(self, raw_obs: Tensor, greedy: bool, mask: Tensor | None = None) -> Tensor:
         """What --eval plays."""
-        output = self.actor(self.normalizer(raw_obs))
-        return self.policy(output, mask).mode if greedy else self.sample(output, mask)
+        policy = self.policy(self.actor(self.normalizer(raw_obs)), mask)
+        return policy.mode if greedy else self.sample(policy)
 
 
 # ---- Maths ----
@@ -244,66 +225,36 @@ def ppo_loss(
     }
 
 
-def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Tensor]:
-    """What one epoch's minibatches say about the health of the update."""
-    parts = {name: torch.stack([step[name] for step in record]) for name in record[0]}
-    log_ratio, target = parts["log_ratio"], batch["target"]
-    unexplained = (target - batch["old_value"]).var() / (target.var() + 1e-8)
-    return {
-        "losses/policy_loss": parts["policy_loss"].mean(),
-        "losses/value_loss": parts["value_loss"].mean(),
-        "losses/entropy": parts["entropy"].mean(),
-        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
-        "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
-        "losses/explained_variance": 1 - unexplained,
-    }
-
-
 # ---- Rollout ----
 
 
 @torch.no_grad()
 def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> Batch:
-    """Act for T steps. Whatever can wait until the end is done there, once for all steps."""
+    """Act for T steps. Every tensor of the result is [T, N, ...]."""
     buffer = RolloutBuffer(args.num_steps)
     while not buffer.full:
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
-        output = agent.actor(agent.normalizer(raw_obs))  # [N, A]
         mask = envs.action_mask  # [N, A], or None if every action is legal
-        if mask is not None:
-            mask = torch.as_tensor(mask, device=device)
-            buffer.add(mask=mask)
-        action = agent.sample(output, mask)
-        # A private copy: if you later edit `action` by mistake, checks/ratio_error will show it.
-        buffer.add(output=output, drawn=action.clone())
+        policy = agent.policy(agent.actor(agent.normalizer(raw_obs)), mask)
+        action = agent.sample(policy)
+        old_log_prob = policy.log_prob(action)
         # The environment gets a scaled and clipped copy. We train on the sample itself.
         outcome = envs.step(action)  # reward, next_obs, terminated, truncated, first
-        buffer.add(raw_obs=raw_obs, action=action, **outcome)
-
-    batch = buffer.stack(device)  # [T, N, ...]
-    policy = agent.policy(batch["output"], batch.get("mask"))
-    batch["old_log_prob"] = policy.log_prob(batch["drawn"])
-    return batch
+        buffer.add(raw_obs=raw_obs, mask=mask, action=action, old_log_prob=old_log_prob, **outcome)
+    return buffer.stack(device)
 
 
 @torch.no_grad()
-def add_advantages(agent: Agent, batch: Batch, reward: Tensor, args: Args) -> Batch:
-    """What the loss needs from a rollout. `reward` is the normalised one."""
+def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
+    """The rollout, with what the loss needs added to it."""
     obs = agent.normalizer(batch["raw_obs"])
     value, next_value = agent.value(obs), agent.value(agent.normalizer(batch["next_obs"]))
     ends = batch["terminated"], batch["truncated"]
-    advantage = gae(reward, value, next_value, *ends, args.gamma, args.gae_lambda)
+    advantage = gae(batch["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
     target = value + advantage
     if args.normalize_advantages:
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-    return {
-        "obs": obs,
-        **{name: batch[name] for name in ("action", "old_log_prob", "mask") if name in batch},
-        "old_value": value,
-        "target": target,
-        "advantage": advantage,
-    }
+    return batch | {"obs": obs, "old_value": value, "target": target, "advantage": advantage}
 
 
 # ---- Update ----
@@ -346,7 +297,7 @@ def update(
     batch: Batch,
     args: Args,
     loss_fn: Callable,
-    make_batch: Callable[[], Batch] | None = None,
+    exploration: Tensor,
 ) -> dict[str, float]:
     parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
@@ -354,12 +305,12 @@ def update(
         ratio_error = ppo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
 
     for epoch in range(args.epochs):
-        if epoch > 0 and args.refresh_advantages and make_batch:
-            batch = make_batch() | {"old_value": batch["old_value"]}  # new advantages and targets
+        if epoch > 0 and args.refresh_advantages:  # the critic has learned since the last estimate
+            batch = add_advantages(agent, batch, args) | {"old_value": batch["old_value"]}
         record = []
         for minibatch in minibatches(batch, args.minibatch_size):
             optimizer.zero_grad()
-            loss, parts = loss_fn(agent, minibatch, args)
+            loss, parts = loss_fn(agent, minibatch, args, exploration)
             loss.backward()
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
@@ -367,13 +318,12 @@ def update(
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
 
-        stats = diagnostics(record, batch, args.clip)
-        stats["checks/ratio_error"] = ratio_error
-        # Reading a number makes the CPU wait for the GPU, so read them all at once.
-        scalars = dict(zip(stats, torch.stack(list(stats.values())).tolist(), strict=True))
+        scalars = diagnostics(record, batch, args.clip)
         if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
             break
-    return scalars
+    if not agent.discrete:
+        scalars["charts/policy_std"] = agent.log_std.exp().mean().item()
+    return scalars | {"checks/ratio_error": ratio_error.item()}
 
 
 # ---- Main ----
@@ -399,11 +349,11 @@ def main(args: Args) -> None:
                 lr = set_rates(optimizer, iteration, iterations, args)
                 steps = rollout(agent, envs, args, device)
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
-                reward = reward_normalizer(steps["reward"])
-                make_batch = partial(add_advantages, agent, steps, reward, args)
-                exploration = exploration_weight(envs.action_size, iteration / iterations, args)
-                loss = partial(loss_fn, exploration=torch.tensor(exploration, device=device))
-                scalars = update(agent, optimizer, make_batch(), args, loss, make_batch)
+                steps["reward"] = reward_normalizer(steps["reward"])
+                batch = add_advantages(agent, steps, args)
+                weight = exploration_weight(envs.action_size, iteration / iterations, args)
+                exploration = torch.tensor(weight, device=device)  # a new float would recompile
+                scalars = update(agent, optimizer, batch, args, loss_fn, exploration)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
                     agent.normalizer.update(steps["raw_obs"])

@@ -22,19 +22,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution, Independent, Normal
-from torch.nn.functional import pad
+from torch.distributions import Distribution, Independent, Normal
 
-from shared.buffers import Batch, RolloutBuffer, count_iterations, minibatches
+from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, minibatches
 from shared.cli import launch
 from shared.evaluation import evaluate, score_and_keep_best
 from shared.flags import Adjustable, Count, Fraction, Positive, Weight
 from shared.hardware import compiled, init_torch
-from shared.normalizers import ObservationNormalizer, RewardNormalizer
+from shared.normalizers import ObservationNormalizer, RewardNormalizer, categorical
 from shared.pixels import Frames, Observation, PixelEnvs, PixelFlags
 from shared.run import Run
-
-IMPOSSIBLE = -1e9  # a logit; not -inf, which the entropy would multiply by zero
 
 
 @dataclass
@@ -139,28 +136,19 @@ class Agent(nn.Module):
 
     def policy(self, output: Tensor, mask: Tensor | None = None) -> Distribution:
         """The distribution that the actor's output, [..., A], describes, over legal actions."""
-        # Validating the arguments would make the CPU wait for the GPU at every call.
-        if not self.discrete:
-            normal = Normal(output, self.log_std.exp(), validate_args=False)
-            return Independent(normal, 1, validate_args=False)  # sums log-probabilities over A
-        logits = output if mask is None else output.masked_fill(~mask, IMPOSSIBLE)
-        if not self.choices:
-            return Categorical(logits=logits, validate_args=False)
-        # One categorical for each part of the action, padded to the largest.
-        parts = logits.split(list(self.choices), dim=-1)
-        padded = [pad(x, (0, max(self.choices) - x.shape[-1]), value=IMPOSSIBLE) for x in parts]
-        each = Categorical(logits=torch.stack(padded, dim=-2), validate_args=False)
-        return Independent(each, 1, validate_args=False)
-
-    def sample(self, output: Tensor, mask: Tensor | None) -> Tensor:
         if self.discrete:
-            return self.policy(output, mask).sample()
-        return output + self.log_std.exp() * torch.randn_like(output)  # quicker than policy()
+            return categorical(output, mask, self.choices)
+        # Validating the arguments would make the CPU wait for the GPU at every call.
+        normal = Normal(output, self.log_std.exp(), validate_args=False)
+        return Independent(normal, 1, validate_args=False)  # sums log-probabilities over A
+
+    def sample(self, policy: Distribution) -> Tensor:
+        return policy.sample() if self.discrete else policy.rsample()  # Normal.sample would wait
 
     def act(self, obs: Observation, greedy: bool, mask: Tensor | None = None) -> Tensor:
         """What --eval plays."""
-        output, _ = self(obs)
-        return self.policy(output, mask).mode if greedy else self.sample(output, mask)
+        policy = self.policy(self(obs)[0], mask)
+        return policy.mode if greedy else self.sample(policy)
 
 
 # ---- Maths ----
@@ -221,22 +209,6 @@ def ppo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     }
 
 
-def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, Tensor]:
-    """What one epoch's minibatches say about the health of the update."""
-    parts = {name: torch.stack([step[name] for step in record]) for name in record[0]}
-    log_ratio, target = parts["log_ratio"], batch["target"]
-    unexplained = (target - batch["old_value"]).var() / (target.var() + 1e-8)
-    return {
-        "losses/policy_loss": parts["policy_loss"].mean(),
-        "losses/value_loss": parts["value_loss"].mean(),
-        "losses/entropy": parts["entropy"].mean(),
-        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
-        "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
-        "losses/explained_variance": 1 - unexplained,
-    }
-
-
 # ---- Rollout ----
 
 
@@ -249,11 +221,10 @@ def rollout(
     output, value = agent(envs.obs)
     while not buffer.full:
         mask = envs.action_mask  # [N, A], or None if every action is legal
-        if mask is not None:
-            mask = torch.as_tensor(mask, device=device)
-            buffer.add(mask=mask)
-        action = agent.sample(output, mask)
-        buffer.add(rows=frames.add(), state=envs.obs["state"], output=output, value=value)
+        policy = agent.policy(output, mask)
+        action = agent.sample(policy)
+        old_log_prob = policy.log_prob(action)
+        buffer.add(rows=frames.add(), state=envs.obs["state"], mask=mask, old_value=value)
         # The environment gets a scaled and clipped copy. We train on the sample itself.
         outcome = envs.step(action)  # reward, next_obs, terminated, truncated, first
 
@@ -262,28 +233,19 @@ def rollout(
         next_obs = outcome.pop("next_obs")
         output, value = agent(envs.obs)
         next_value = agent(next_obs)[1] if outcome["truncated"].any() else value
-        buffer.add(action=action, next_value=next_value, **outcome)
-
-    batch = buffer.stack(device)  # [T, N, ...]
-    policy = agent.policy(batch["output"], batch.get("mask"))
-    batch["old_log_prob"] = policy.log_prob(batch["action"])
-    return batch, frames
+        buffer.add(action=action, old_log_prob=old_log_prob, next_value=next_value, **outcome)
+    return buffer.stack(device), frames
 
 
-def add_advantages(batch: Batch, reward: Tensor, args: Args) -> Batch:
-    """What the loss needs from a rollout. `reward` is the normalised one."""
-    value, ends = batch["value"], (batch["terminated"], batch["truncated"])
-    advantage = gae(reward, value, batch["next_value"], *ends, args.gamma, args.gae_lambda)
+def add_advantages(batch: Batch, args: Args) -> Batch:
+    """The rollout, with what the loss needs added to it."""
+    value, next_value = batch["old_value"], batch["next_value"]
+    ends = batch["terminated"], batch["truncated"]
+    advantage = gae(batch["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
     target = value + advantage
     if args.normalize_advantages:
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-    kept = ("rows", "state", "action", "old_log_prob", "mask")
-    return {
-        **{name: batch[name] for name in kept if name in batch},
-        "old_value": value,
-        "target": target,
-        "advantage": advantage,
-    }
+    return batch | {"target": target, "advantage": advantage}
 
 
 # ---- Update ----
@@ -297,8 +259,8 @@ def update(
     args: Args,
     loss_fn: Callable,
 ) -> dict[str, float]:
-    parameters, ratio_error = list(agent.parameters()), None
-    for _ in range(args.epochs):
+    parameters = list(agent.parameters())
+    for epoch in range(args.epochs):
         record = []
         for minibatch in minibatches(batch, args.minibatch_size):
             optimizer.zero_grad()
@@ -309,15 +271,14 @@ def update(
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
 
-        stats = diagnostics(record, batch, args.clip)
-        if ratio_error is None:  # at the first step no weight had moved, so every ratio was 1
+        if epoch == 0:  # at the first step no weight had moved, so every ratio must have been 1
             ratio_error = record[0]["log_ratio"].abs().max()
-        stats["checks/ratio_error"] = ratio_error
-        # Reading a number makes the CPU wait for the GPU, so read them all at once.
-        scalars = dict(zip(stats, torch.stack(list(stats.values())).tolist(), strict=True))
+        scalars = diagnostics(record, batch, args.clip)
         if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
             break
-    return scalars
+    if not agent.discrete:
+        scalars["charts/policy_std"] = agent.log_std.exp().mean().item()
+    return scalars | {"checks/ratio_error": ratio_error.item()}
 
 
 # ---- Main ----
@@ -343,7 +304,8 @@ def main(args: Args) -> None:
                 optimizer.param_groups[0]["lr"] = lr
                 steps, frames = rollout(agent, envs, args, device)
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
-                batch = add_advantages(steps, reward_normalizer(steps["reward"]), args)
+                steps["reward"] = reward_normalizer(steps["reward"])
+                batch = add_advantages(steps, args)
                 scalars = update(agent, optimizer, batch, frames, args, loss_fn)
                 del frames  # before the next rollout takes as much again
                 # Only now, so that the update saw states exactly as the rollout did.

@@ -81,7 +81,9 @@ def control_gradient(device: torch.device, script: Any, loss: Callable, args: An
     loss_fn = compiled(loss, device) if args.compile else loss
     for model, where, function in [(agent, CPU, loss), (twin, device, loss_fn)]:
         moved = {name: x.to(where) for name, x in batch.items()}
-        samples = script.add_advantages(model, moved, moved["reward"], args)
+        samples = script.add_advantages(model, moved, args)
+        if script is dppo:
+            samples = dppo.inner_process(model, samples, args)
         for part in range(4):  # new inputs each time, as a CUDA graph starts to be replayed
             model.zero_grad()
             minibatch = {name: x.flatten(0, 1).chunk(4)[part] for name, x in samples.items()}

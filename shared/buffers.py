@@ -38,7 +38,8 @@ class RolloutBuffer:
         if "lag" in step:  # an action from before this rollout was drawn by older weights
             step["valid"] = step["valid"] & (step["lag"] <= len(self.columns["lag"]))
         for name, values in step.items():
-            self.columns[name].append(values)
+            if values is not None:  # such as the mask, where every action is legal
+                self.columns[name].append(values)
         self.taken += step.get("valid", 0)
 
     def stack(self, device: torch.device) -> Batch:
@@ -68,6 +69,26 @@ def pieces(batch: Batch, size: int) -> Iterator[Batch]:
     """[B, ...] tensors cut together into runs of at most `size` rows."""
     for piece in zip(*(values.split(size) for values in batch.values()), strict=True):
         yield dict(zip(batch, piece, strict=True))
+
+
+def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, float]:
+    """The `losses/` metrics of an epoch, from what the loss returned for each minibatch.
+
+    `log_ratio` gives the KL and the share of ratios past `clip`, or past each sample's own "clip".
+    Of every other part, the mean is logged under its name.
+    """
+    parts = {name: torch.cat([step[name].flatten() for step in record]) for name in record[0]}
+    log_ratio, limit = parts.pop("log_ratio"), parts.pop("clip", clip)
+    unexplained = (batch["target"] - batch["old_value"]).var() / (batch["target"].var() + 1e-8)
+    stats = {
+        **{f"losses/{name}": values.mean() for name, values in parts.items()},
+        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
+        "losses/old_approx_kl": -log_ratio.mean(),
+        "losses/clipfrac": (log_ratio.expm1().abs() > limit).float().mean(),
+        "losses/explained_variance": 1 - unexplained,
+    }
+    # Reading a number makes the CPU wait for the GPU, so read them all at once.
+    return dict(zip(stats, torch.stack(list(stats.values())).tolist(), strict=True))
 
 
 class RolloutSizes(Protocol):

@@ -76,6 +76,7 @@ class Range:
 
 
 Count = Annotated[int, Range(1, math.inf, "at least 1")]
+Limit: Any = Count | None  # None until the task's own is filled in, and a number from then on
 Whole = Annotated[int, Range(0, math.inf, "0 or more")]
 Positive = Annotated[float, Range(math.ulp(0), math.inf, "above 0")]
 Weight = Annotated[float, Range(0, sys.float_info.max, "0 or more")]

@@ -4,8 +4,13 @@ Applying one never changes it: only `update` does. That is what keeps the statis
 between acting and learning, and frozen in evaluation.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, Independent
+from torch.nn.functional import pad
 
 
 class RunningMoments(nn.Module):
@@ -84,3 +89,17 @@ class RewardNormalizer(nn.Module):
             sums.append(step_reward.addcmul(decay, sums[-1]))
         self.moments.update(torch.stack(sums[1:]))
         self.running.copy_(sums[-1])
+
+
+def categorical(logits: Tensor, mask: Any = None, choices: Sequence[int] = ()) -> Distribution:
+    """Logits, normalised over the legal actions. `choices` are a MultiDiscrete's parts' sizes."""
+    impossible = -1e9  # not -inf, which the entropy would multiply by zero
+    if mask is not None:
+        logits = logits.masked_fill(~torch.as_tensor(mask, device=logits.device), impossible)
+    if not choices:
+        return Categorical(logits=logits, validate_args=False)
+    # One categorical for each part of the action, padded to the largest.
+    parts = logits.split(list(choices), dim=-1)
+    padded = [pad(x, (0, max(choices) - x.shape[-1]), value=impossible) for x in parts]
+    each = Categorical(logits=torch.stack(padded, dim=-2), validate_args=False)
+    return Independent(each, 1, validate_args=False)

@@ -1,25 +1,22 @@
 """Starting from the policy of another run, usually one of clone.py. init_from.py does the work."""
 
-from typing import Any, ClassVar, Protocol
+from dataclasses import dataclass
 
 from torch import nn
 
+from shared.flags import Whole
+from shared.make_envs import ControlFlags
 from shared.vector_env import VectorEnv
 
 
-class FinetuneFlags(Protocol):
-    """What --init-from reads of a trainer's Args."""
+@dataclass(kw_only=True)
+class FinetuneFlags(ControlFlags):
+    """Fine-tuning."""
 
-    init_from: str | None
-    critic_warmup: int
-    finetune_defaults: ClassVar[dict[str, float]]
-    env: str
-    env_kwargs: dict[str, Any]
-    run_dir: str | None
-    resume: bool
-    total_steps: int
-    num_envs: int
-    num_steps: int
+    init_from: str | None = None
+    """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
+    critic_warmup: Whole = 20
+    """With --init-from, the first iterations, in which only the critic learns."""
 
 
 def load_pretrained(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> None:

@@ -76,7 +76,7 @@ def test_cloning_resumes_on_the_same_data_only(monkeypatch):
     run_main(clone, *flags, "--run-dir", "whole")
     update = clone.update
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(clone, "update", lambda *a: 1 / (a[3].start - 200) and update(*a))
+        patch.setattr(clone, "update", lambda *a: 1 / (a[4].start - 200) and update(*a))
         run_main(clone, *flags, "--run-dir", "cut")
     Path("demos.npz").rename("moved.npz")
     demos(np.eye(3), -np.eye(3))

@@ -29,7 +29,11 @@ def collect(env="Pendulum", **settings):
         agent = dppo.Agent(envs.obs_size, envs.action_size, args)
         nn.init.normal_(agent.actor.net[-1].weight, std=0.3)
         batch = dppo.rollout(agent, envs, args, CPU)
-    return args, agent, dppo.add_advantages(agent, batch, batch["reward"], args)
+    return args, agent, dppo.add_advantages(agent, batch, args)
+
+
+def transition(agent, network, obs, x, k):
+    return agent.step_towards(agent.guess(network, obs, x, k), x, k)
 
 
 def alpha_bars(steps):
@@ -73,7 +77,7 @@ def test_a_ddpm_step_is_the_textbook_one_for_the_implied_noise(k):
     beta, noise = 1 - bar / cleaner, (x + bar**0.5 * v) / (bar**0.5 + (1 - bar) ** 0.5)
     clean = ((x - (1 - bar) ** 0.5 * noise) / bar**0.5).clamp(-1, 1)
     mean = (beta * cleaner**0.5 * clean + (1 - beta) ** 0.5 * (1 - cleaner) * x) / (1 - bar)
-    step = agent.transition(Function(lambda *_: v), None, x, torch.full((50,), k))
+    step = transition(agent, Function(lambda *_: v), None, x, torch.full((50,), k))
     assert_close(step.mean, mean, atol=1e-4, rtol=1e-4)
     std = max(0.3, (beta * (1 - cleaner) / (1 - bar)) ** 0.5)
     assert_close(step.stddev, torch.full_like(x, std))
@@ -85,7 +89,7 @@ def test_a_flow_step_is_the_sde(k):
     x, v = 2 * torch.randn(2, 50, 1, 2)
     h, t = 0.25, 1 - k / 4
     s = 0.7 * math.sqrt(t / max(1 - t, h))
-    step = agent.transition(Function(lambda *_: v), None, x, torch.full((50,), k))
+    step = transition(agent, Function(lambda *_: v), None, x, torch.full((50,), k))
     assert_close(step.mean, x - h * (v + s**2 / (2 * t) * (x + (1 - t) * v)))
     assert_close(step.stddev, torch.full_like(x, max(agent.min_std, s * h**0.5)))
 
@@ -126,8 +130,9 @@ def test_a_constant_advantage_has_no_gradient_where_an_action_can_end_the_episod
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_every_step_is_scored_with_the_noise_that_drew_it(policy):
-    _, agent, batch = collect(policy=policy, num_envs=16, horizon=16, replan=1, min_std=0.3)
-    step = agent.transition(agent.actor, batch["obs"], batch["x"], batch["k"])
+    args, agent, batch = collect(policy=policy, num_envs=16, horizon=16, replan=1, min_std=0.3)
+    batch = dppo.inner_process(agent, batch, args)
+    step = transition(agent, agent.actor, batch["obs"], batch["x"], batch["k"])
     residual = (batch["next_x"] - step.mean) / step.stddev
     assert_close(residual.std((0, 2, 3)), torch.ones(agent.denoise_steps), atol=0.06, rtol=0)
 
@@ -159,7 +164,8 @@ def test_only_the_last_steps_use_the_trained_network():
 
 def test_earlier_steps_get_less_advantage_and_a_tighter_clip():
     settings = {"denoise_gamma": 0.5, "first_clip": 0.01, "clip": 0.2}
-    _, _, batch = collect(denoise_steps=5, trained_denoise_steps=3, **settings)
+    args, agent, batch = collect(denoise_steps=5, trained_denoise_steps=3, **settings)
+    batch = dppo.inner_process(agent, batch, args)
     assert_close(batch["advantage"], batch["advantage"][:, -1:] * torch.tensor([0.25, 0.5, 1]))
     assert batch["advantage"][:, -1].std().item() == pytest.approx(1)
     assert batch["k"][7].tolist() == [2, 3, 4]
@@ -169,15 +175,21 @@ def test_earlier_steps_get_less_advantage_and_a_tighter_clip():
 
 def test_each_denoising_step_is_a_sample_once_an_epoch():
     args, agent, batch = collect(epochs=1, denoise_steps=4)
-    batch["id"], seen = torch.arange(24 * 4).view(24, 4), []
+    batch["old_log_prob"], seen = torch.arange(96.0).view(8, 3, 4), []  # to tell the steps apart
 
     def spy(agent, minibatch, args):
-        seen.append(minibatch["id"])
+        seen.append(minibatch["old_log_prob"])
         return dppo.dppo_loss(agent, minibatch, args)
 
     dppo.update(agent, dppo.make_optimizer(agent), batch, args, spy)
     assert len(seen) == 4 and sorted(torch.cat(seen).tolist()) == list(range(96))
     assert len(set((seen[0] // 4).tolist())) > 6  # more decisions than whole chains would give
+
+
+def test_the_logged_deviation_is_the_mean_over_the_trained_steps():
+    args, agent, batch = collect(denoise_steps=10, trained_denoise_steps=2, min_std=0.1)
+    scalars = dppo.update(agent, dppo.make_optimizer(agent), batch, args, dppo.dppo_loss)
+    assert scalars["charts/policy_std"] == pytest.approx((0.1 + 0.144) / 2, abs=1e-3)
 
 
 @pytest.mark.parametrize("network", ["actor", "base"])

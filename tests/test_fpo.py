@@ -31,7 +31,7 @@ def collect(env="Pendulum", **settings):
         agent = fpo.Agent(envs.obs_size, envs.action_size, args)
         nn.init.normal_(agent.actor.net[-1].weight, std=0.3)
         batch = fpo.rollout(agent, envs, args, CPU)
-    return args, agent, fpo.add_advantages(agent, batch, batch["reward"], args)
+    return args, agent, fpo.add_advantages(agent, batch, args)
 
 
 @pytest.mark.parametrize("steps", [1, 3, 10])
@@ -95,12 +95,14 @@ def test_a_relative_ratio_is_the_share_by_which_the_loss_fell(per_sample):
 
 @pytest.mark.parametrize("normalize", [True, False])
 def test_the_shift_raises_the_advantages_and_leaves_the_critics_targets(normalize):
-    batches = []
+    parts = []
     for shift in (0, 0.25):
         torch.manual_seed(0)
-        batches.append(collect(advantage_shift=shift, normalize_advantages=normalize)[2])
-    assert_close(batches[1]["advantage"], batches[0]["advantage"] + 0.25)
-    assert_close(batches[1]["target"], batches[0]["target"])
+        args, agent, batch = collect(advantage_shift=shift, normalize_advantages=normalize)
+        parts.append(fpo.fpo_loss(agent, batch, args)[1])
+    # Every ratio is 1, so the policy loss is minus the mean advantage.
+    assert_close(parts[1]["policy_loss"], parts[0]["policy_loss"] - 0.25)
+    assert_close(parts[1]["value_loss"], parts[0]["value_loss"])
 
 
 @pytest.mark.parametrize(

@@ -363,6 +363,6 @@ def test_the_critics_warm_up_takes_no_gradient_through_the_expert(model, script)
     args, agent, batch = collect(script, model)
     optimizer, before = script.make_optimizer(agent), agent.value(batch["features"])
     script.set_rates(optimizer, 0, 10, args)
-    scalars = script.update(agent, optimizer, batch, args)
+    scalars = script.warm_up_critic(agent, optimizer, batch, args)
     assert set(optimizer.state) == set(agent.critic.parameters())
     assert not agent.value(batch["features"]).equal(before) and scalars["checks/ratio_error"] < 1e-4

@@ -17,7 +17,7 @@ SIZES += ["--env-workers", 1, "--threads", 1]
 
 
 def test_what_is_repeated_is_what_test_ppo_checks():
-    for name in ("gae", "clipped_policy_loss", "value_loss", "diagnostics"):
+    for name in ("gae", "clipped_policy_loss", "value_loss"):
         assert inspect.getsource(getattr(ppo_pixels, name)) == inspect.getsource(
             getattr(ppo_mujoco, name)
         )
@@ -66,7 +66,7 @@ def test_a_time_limit_is_bootstrapped_from_the_final_stack():
     args = ppo_pixels.Args("user_envs:Spot", {"steps": 3}, **settings)
     with PixelEnvs(args, CPU) as envs:
         batch, _ = ppo_pixels.rollout(Brightness(envs, args), envs, args, CPU)
-    target = ppo_pixels.add_advantages(batch, torch.ones(6, 2), args)["target"]
+    target = ppo_pixels.add_advantages(batch | {"reward": torch.ones(6, 2)}, args)["target"]
     assert_close(target[:, 0], torch.tensor([1.5, 2, 2.5] * 2))
 
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from algos import ppo_mujoco as ppo
 from shared.make_envs import make_envs
 
-CPU = torch.device("cpu")
+CPU, ZERO = torch.device("cpu"), torch.tensor(0.0)
 
 
 def column(*values, dtype=torch.float32):
@@ -27,8 +27,8 @@ def collect(env="Pendulum", **settings):
 
 def learn(args, agent, batch, lr=1e-3, loss_fn=ppo.ppo_loss):
     optimizer = torch.optim.Adam(agent.parameters(), lr, fused=True)
-    samples = ppo.add_advantages(agent, batch, batch["reward"], args)
-    scalars = ppo.update(agent, optimizer, samples, args, loss_fn)
+    samples = ppo.add_advantages(agent, batch, args)
+    scalars = ppo.update(agent, optimizer, samples, args, loss_fn, ZERO)
     return scalars, int(next(iter(optimizer.state.values()))["step"])
 
 
@@ -72,7 +72,7 @@ def test_bootstrap_uses_the_normalised_final_observation(ending, last):
     )
     agent.critic = torch.nn.Identity()  # V(s) = normalised s
     agent.normalizer.update(torch.tensor([[-1.0], [3.0]]))  # 1, 2, 3 become 0, 0.5, 1
-    target = ppo.add_advantages(agent, batch, batch["reward"], args)["target"]
+    target = ppo.add_advantages(agent, batch, args)["target"]
     assert_close(target[:6, 0], torch.tensor([1, 1.45, last] * 2))
 
 
@@ -109,7 +109,7 @@ def test_exploration_is_shared_among_the_actions_and_fades(monkeypatch):
     ("obs_size", "given", "decay"), [(64, None, 0), (65, None, 0.2), (3, 0.5, 0.5), (65, 0.0, 0)]
 )
 def test_each_step_decays_the_matrices_at_their_own_networks_rate(obs_size, given, decay):
-    def flat_loss(agent, minibatch, args):
+    def flat_loss(agent, minibatch, args, exploration):
         loss, parts = ppo.ppo_loss(agent, minibatch, args)
         return 0 * loss, parts
 
@@ -121,7 +121,7 @@ def test_each_step_decays_the_matrices_at_their_own_networks_rate(obs_size, give
     ppo.set_rates(optimizer, 0, 1, args)
     batch = {x: torch.zeros(4, 1) for x in ("old_log_prob", "old_value", "target", "advantage")}
     batch |= {"obs": torch.zeros(4, 1, obs_size), "action": torch.zeros(4, 1, 1)}
-    ppo.update(agent, optimizer, batch, args, flat_loss)  # two steps
+    ppo.update(agent, optimizer, batch, args, flat_loss, ZERO)  # two steps
     for name, weight in agent.named_parameters():
         rate = 0.5 if name.startswith("critic") else 0.1
         kept = (1 - rate * decay) ** 2 if name.endswith("weight") else 1
@@ -145,7 +145,7 @@ def test_whole_loss_and_diagnostics_by_hand():
     assert loss.item() == pytest.approx(-(1.2 - 3) / 2 + 0.25 * 5 - 0.1 * entropy, abs=1e-5)
     exploring = ppo.ppo_loss(agent, minibatch, args, exploration=0.2)[0]
     assert (loss - exploring).item() == pytest.approx(0.2 * entropy, abs=1e-5)
-    stats = {k: v.item() for k, v in ppo.diagnostics([parts], minibatch, args.clip).items()}
+    stats = ppo.diagnostics([parts], minibatch, args.clip)
     assert stats["losses/approx_kl"] == pytest.approx((1 - math.log(2)) / 2, abs=1e-5)
     assert stats["losses/clipfrac"] == 0.5
     assert stats["losses/explained_variance"] == pytest.approx(0.75)
@@ -153,9 +153,9 @@ def test_whole_loss_and_diagnostics_by_hand():
 
 def test_advantages_are_normalised_and_targets_are_not():
     args, agent, batch = collect()
-    scaled = ppo.add_advantages(agent, batch, batch["reward"], args)
+    scaled = ppo.add_advantages(agent, batch, args)
     args.normalize_advantages = False
-    plain = ppo.add_advantages(agent, batch, batch["reward"], args)
+    plain = ppo.add_advantages(agent, batch, args)
     assert_close(torch.std_mean(scaled["advantage"]), (torch.tensor(1.0), torch.tensor(0.0)))
     assert_close(scaled["target"], plain["advantage"] + plain["old_value"])
     assert {scaled[name].shape for name in ("old_value", "target", "old_log_prob")} == {(8, 3)}
@@ -224,13 +224,14 @@ def test_the_update_reads_numbers_back_once_an_epoch(env, monkeypatch):
             return function(*args, **(kwargs or {}))
 
     args, agent, batch = collect(env, epochs=3, target_kl=10.0)
-    samples = ppo.add_advantages(agent, batch, batch["reward"], args)
+    samples = ppo.add_advantages(agent, batch, args)
     optimizer = torch.optim.Adam(agent.parameters(), fused=True)
     tolist = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append("tolist") or tolist(x))
     with Spy():
-        ppo.update(agent, optimizer, samples, args, ppo.ppo_loss)
-    assert reads == ["tolist"] * 3
+        ppo.update(agent, optimizer, samples, args, ppo.ppo_loss, ZERO)
+    # After the last epoch, when the GPU has nothing left to do: the ratio error and the deviation.
+    assert reads[:3] == ["tolist"] * 3 and len(reads[3:]) == (1 if agent.discrete else 2)
 
 
 def test_compiled_update_matches_eager():
@@ -248,6 +249,14 @@ def test_learning_rate_falls_in_a_straight_line():
     run_main(ppo, *flags.split(), "--run-dir", "run")
     rates = [row["charts/learning_rate"] for row in rows("run")]
     assert rates == pytest.approx([0.4, 0.3, 0.2, 0.1])
+
+
+def test_a_gaussian_policys_deviation_is_logged():
+    sizes = "--total-steps 8 --num-envs 2 --num-steps 4 --minibatch-size 8 --init-std 0.7 --lr 1e-9"
+    for env in ("Pendulum", "CartPole"):
+        run_main(ppo, "--env", env, *sizes.split(), "--run-dir", env)
+    assert rows("Pendulum")[0]["charts/policy_std"] == pytest.approx(0.7)
+    assert "charts/policy_std" not in rows("CartPole")[0]
 
 
 def test_categorical_policy_learns_cartpole(capsys):

@@ -31,6 +31,11 @@ def loss_of(script):
     return fpo.fpo_loss if script is fpo else dppo.dppo_loss
 
 
+def samples_of(script, agent, steps, args):
+    batch = script.add_advantages(agent, steps, args)
+    return dppo.inner_process(agent, batch, args) if script is dppo else batch
+
+
 def collect(script, *flags):
     args = parse_args(script.Args, [str(flag) for flag in (*SIZES, *flags)])
     with make_envs(args) as envs:
@@ -40,7 +45,15 @@ def collect(script, *flags):
 
 @pytest.mark.parametrize("script", [fpo, dppo])
 def test_what_is_repeated_is_what_test_ppo_checks(script):
-    for name in ("gae", "value_loss", "mlp", "linear", "set_rates"):
+    for name in (
+        "gae",
+        "value_loss",
+        "mlp",
+        "linear",
+        "add_advantages",
+        "make_optimizer",
+        "set_rates",
+    ):
         assert inspect.getsource(getattr(script, name)) == inspect.getsource(getattr(ppo, name))
     for name in ("Actor", "bound_loss"):
         assert inspect.getsource(getattr(fpo, name)) == inspect.getsource(getattr(dppo, name))
@@ -56,7 +69,7 @@ def test_a_chunk_is_one_transition_with_one_discount(script, flags, ending, last
     settings = ["--horizon", 3, "--replan", 2, "--gamma", 0.9, "--gae-lambda", 0]
     args, agent, batch = collect(script, *flags, *env, *settings)
     agent.critic = torch.nn.Identity()  # V(s) = s
-    target = script.add_advantages(agent, batch, batch["reward"], args)["target"]
+    target = script.add_advantages(agent, batch, args)["target"]
     assert_close(target.reshape(8, -1)[:4, 0], torch.tensor([2 + 0.9 * 2, last] * 2))
 
 
@@ -102,7 +115,7 @@ def test_each_epoch_takes_its_targets_from_the_critic_as_it_then_is(script, refr
 def test_the_bound_loss_is_the_squared_excess_of_each_executed_guess(script, flags, guess, cost):
     chunks = ["--env", "toy_envs:Counter", "--horizon", 3, "--replan", 2]
     args, agent, steps = collect(script, *flags, *chunks)
-    batch = script.add_advantages(agent, steps, steps["reward"], args)
+    batch = samples_of(script, agent, steps, args)
     agent.actor.forward = lambda obs, x, t: (x - guess) / t[..., None, None]
     batch["advantage"].zero_()
     loss = [loss_of(script)(agent, batch, replace(args, bound_coef=x))[0] for x in (0.0, 0.1)]
@@ -127,7 +140,7 @@ def test_only_bounded_actions_get_a_bound_loss_by_default(script, high, weight, 
 def test_steps_that_were_not_executed_get_no_gradient(script, flags):
     chunks = ["--env", "toy_envs:Counter", "--horizon", 3, "--replan", 2]
     args, agent, batch = collect(script, *flags, *chunks)
-    samples = script.add_advantages(agent, batch, batch["reward"], args)
+    samples = samples_of(script, agent, batch, args)
     outputs = []
     agent.actor.register_forward_hook(lambda _, __, output: outputs.append(output))
     gradient = torch.autograd.grad(loss_of(script)(agent, samples, args)[0], outputs)[0]
