@@ -125,7 +125,7 @@ def control_run(folder: Path, count: int, seed: int, timeout: float) -> dict[str
         batches.append(rollout(*arguments))
         return batches[-1]
 
-    args = fpo.Args("remote", seed=seed, port=port, env_timeout=timeout, client_wait=60)
+    args = fpo.Args(env="remote", seed=seed, port=port, env_timeout=timeout, client_wait=60)
     args.num_envs, args.num_steps, args.minibatch_size = sum(CLIENT_SIZES), 16, 32
     args.horizon, args.replan, args.run_dir, args.device = 4, REPLAN, str(folder / "run"), "cpu"
     args.total_steps = (count // 3 + 3) * args.num_envs * args.num_steps * REPLAN

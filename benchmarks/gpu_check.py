@@ -220,13 +220,13 @@ def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[
         args = script.Args(total_steps=steps, device=str(device), **settings)
         found[f"{name}: gradient"] = partial(control_gradient, device, script, loss, args)
         found[f"{name}: run"] = partial(train_and_resume, script, args, "total_steps", 1e-3)
-    args = ppo_pixels.Args("Dots", total_steps=steps // 4, device=str(device), epochs=1)
+    args = ppo_pixels.Args(env="Dots", total_steps=steps // 4, device=str(device), epochs=1)
     found["ppo_pixels, eager: run"] = partial(
         train_and_resume, ppo_pixels, args, "total_steps", 1e-3
     )
     if find_spec("mujoco_warp"):
         worlds = 4096 if device.type == "cuda" else 4  # Warp is slow on a CPU
-        args = ppo_mujoco.Args("Hopper", physics="warp", device=str(device), num_envs=worlds)
+        args = ppo_mujoco.Args(env="Hopper", physics="warp", device=str(device), num_envs=worlds)
         args = replace(args, num_steps=16, minibatch_size=4 * worlds, total_steps=160 * worlds)
         found["ppo_mujoco, Warp: run"] = partial(on_warp, args)
     else:

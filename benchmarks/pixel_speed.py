@@ -38,7 +38,7 @@ class Noise(gym.Env):
 
 
 def ours(env: str, steps: int) -> dict[str, float]:
-    return loop_speed(ppo, ppo.Args(env, total_steps=steps))
+    return loop_speed(ppo, ppo.Args(env=env, total_steps=steps))
 
 
 def pong() -> gym.Env:

@@ -33,7 +33,7 @@ PEERS = {"SB3": "SB3", "SBX + envpool": "SBX"}
 
 
 def ours(env: str, steps: int, workers: int | None = None) -> dict[str, float]:
-    return loop_speed(ppo, ppo.Args(env, total_steps=steps, env_workers=workers))
+    return loop_speed(ppo, ppo.Args(env=env, total_steps=steps, env_workers=workers))
 
 
 def peer(library: str, env: str, steps: int) -> dict[str, float]:

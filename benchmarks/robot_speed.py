@@ -46,11 +46,11 @@ class GymnasiumFuruta(MujocoEnv):
 
 
 def training(env: str, steps: int, settings: dict[str, Any]) -> dict[str, float]:
-    return loop_speed(ppo, ppo.Args(env, total_steps=steps, **settings))
+    return loop_speed(ppo, ppo.Args(env=env, total_steps=steps, **settings))
 
 
 def stepping(env: str, steps: int, settings: dict[str, Any]) -> dict[str, float]:
-    args = ppo.Args(env, **settings)
+    args = ppo.Args(env=env, **settings)
     actions = np.random.default_rng(0).uniform(-1, 1, (steps // args.num_envs, args.num_envs, 1))
     with make_envs(args) as envs:
         start = time.perf_counter()

@@ -13,7 +13,7 @@ import torch
 import tyro
 
 from shared.errors import import_extra, reported
-from shared.gym_envs import make_env
+from shared.simulators.gym_envs import make_env
 
 
 def main(env: str, steps: int = 1_000_000, seed: int = 1) -> None:

@@ -15,7 +15,7 @@ import tyro
 
 from shared.errors import reported
 from shared.formats.demo_files import Demos, check_destination, write_demos
-from shared.gym_envs import make_env
+from shared.simulators.gym_envs import make_env
 
 ACTIVATIONS: dict[str, Callable] = {"tanh": np.tanh, "relu": lambda x: x.clip(min=0)}
 

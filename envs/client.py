@@ -20,8 +20,8 @@ from envs.hosted import Hosted
 from shared.errors import UserError, printable, reported, require
 from shared.flags import Count, Kwargs, Port, Seconds, Whole, check_ranges
 from shared.remote import plugrl, wire
-from shared.remote.sockets import address, dial, shared_key
-from shared.remote.wire import MAX_BYTES, BadMessage, expect, pack, unpack
+from shared.remote.wire import BadMessage, expect, pack, unpack
+from shared.simulators.gym_envs import Recipe
 
 MAX_RESYNCS = 10  # in a row, with no step accepted between them
 
@@ -79,9 +79,9 @@ class Client:
             header = {"message_type": kind, "env_indices": indices, "step_ids": step_ids}
             frame = pack({**header, "data": data, **extra})
             require(
-                len(frame) <= MAX_BYTES,
-                f"A message would take {len(frame) / 2**20:.0f} MiB, and {MAX_BYTES // 2**20} is "
-                "the limit. Use smaller images, or more clients with fewer --num-envs each.",
+                len(frame) <= wire.MAX_BYTES,
+                f"A message would take {len(frame) / 2**20:.0f} MiB, and {wire.MAX_BYTES // 2**20} "
+                "is the limit. Use smaller images, or more clients with fewer --num-envs each.",
             )
             socket.send(frame)
 
@@ -94,7 +94,7 @@ class Client:
             self.accepted += fed
             ids = wire.array(data, "env_ids", "iu", envs.count) if "env_ids" in data else indices
             expect((ids == indices).all(), "the action is for other environments")
-            plan = wire.array(data, "action", "fiu", None, envs.count, *envs.action_shape)
+            plan = wire.array(data, "action", "fiu", None, envs.count, *envs.actions.shape or ())
             expect(len(plan) >= (replan or 1), f"the chunk has only {len(plan)} steps")
             step_ids, fed = envs.chunks + 1, True
             send("feedback", step_ids, envs.play(plan[:replan]))
@@ -103,10 +103,10 @@ class Client:
     def connect(self, stack: ExitStack) -> ClientConnection:
         args, began = self.args, time.monotonic()
         offer = f"={self.envs.count}" if self.envs.count else str(args.num_envs)
-        pause = 0.05
+        headers, pause = {plugrl.ENVS_HEADER: offer}, 0.05
         while True:
             try:
-                return dial(stack, args.host, args.port, shared_key(), {plugrl.ENVS_HEADER: offer})
+                return wire.dial(stack, args.host, args.port, wire.shared_key(), headers)
             except ConnectionError as error:
                 if pause == 0.05:
                     print(f"Waiting for the trainer: {error}", flush=True)
@@ -116,7 +116,7 @@ class Client:
             pause = min(2 * pause, 0.5)
 
     def run(self) -> None:
-        resyncs, where = 0, address(self.args.host, self.args.port)
+        resyncs, where = 0, wire.address(self.args.host, self.args.port)
         while True:
             self.accepted = 0
             try:
@@ -142,7 +142,9 @@ class Client:
 
 def main(args: Args) -> None:
     check_ranges(args)
-    envs = Hosted(args.env, args.env_kwargs, args.num_envs, args.fast_path, args.env_wrappers)
+    envs = Hosted(
+        Recipe(args.env, args.env_kwargs, args.env_wrappers), args.num_envs, args.fast_path
+    )
     with closing(envs):
         Client(args, envs).run()
 

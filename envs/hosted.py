@@ -1,16 +1,16 @@
 """The environments that a client hosts: stepped a chunk at a time, and observed as PlugRL wants."""
 
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from shared.errors import require
-from shared.gym_envs import batched_mujoco, find_env_id, make_wrapped
-from shared.simulators import InProcess
-from shared.spaces import action_limits, observation_size
+from shared.simulators.gym_envs import InProcess, Recipe, batched_version, find_env_id
+from shared.simulators.spaces import ObservationMap, Path, action_limits
+from shared.vector_env import play_chunk
 
 
 def place_of(name: str, space: gym.Space) -> str:
@@ -19,97 +19,90 @@ def place_of(name: str, space: gym.Space) -> str:
         return "text"
     if isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) == 3:
         return f"images/{name}"
-    observation_size(space)  # refuses what cannot be flattened
+    ObservationMap(space)  # refuses what cannot be flattened
     return f"states/{name}"
 
 
-class Entries(InProcess):
-    """Keeps the entries of a Dict observation apart. Its arrays hold one dict an environment."""
+class Entries(ObservationMap):
+    """Keeps the entries of a Dict observation apart, text too, each under its place."""
 
-    space: Any
+    def __init__(self, space: gym.spaces.Dict) -> None:
+        super().__init__(space)
+        self.places = {name: place_of(name, entry) for name, entry in space.items()}
+        texts = [name for name, place in self.places.items() if place == "text"]
+        require(len(texts) <= 1, "An observation may hold one Text entry only.")
+        self.parts |= {(name,): space[name] for name in texts}
 
-    def __init__(
-        self, envs: list[gym.Env], places: dict[str, str], info_keys: Sequence[str] = ()
-    ) -> None:
-        super().__init__(envs, info_keys)
-        self.places = places
-
-    def flatten(self, obs: Any) -> Any:
-        row: dict[str, Any] = {}
+    def __call__(self, batch: dict[Path, Any]) -> dict[str, np.ndarray]:
+        entries = {}
         for name, place in self.places.items():
-            if place == "text":
-                row[place] = str(obs[name])
-            elif place.startswith("images/"):
-                row[place] = np.array(obs[name], np.uint8)
+            if place.startswith("states/"):
+                entries[place] = self.flatten({k: x for k, x in batch.items() if k[0] == name})
             else:
-                row[place] = np.array(gym.spaces.flatten(self.space[name], obs[name]), np.float32)
-        return row
+                entries[place] = batch[name,].reshape(-1, *self.space[name].shape or ())
+        return entries
 
 
 class Hosted:
-    def __init__(
-        self,
-        name: str,
-        kwargs: dict[str, Any],
-        most: int,
-        fast_path: bool,
-        wrappers: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, recipe: Recipe, most: int, fast_path: bool) -> None:
         """Makes all the environments now, so that no trainer has to wait for that."""
-        self.make = functools.partial(make_wrapped, name, kwargs, wrappers)
-        first = self.make()
+        self.recipe, first = recipe, recipe.make()
         space = first.observation_space
-        self.nested = isinstance(space, gym.spaces.Dict)
-        entries = space.spaces if isinstance(space, gym.spaces.Dict) else {"obs": space}
-        self.places = {key: place_of(key, part) for key, part in entries.items()}
-        if not self.nested:
-            observation_size(space)
-            self.places = {"obs": "states/obs"}
-        keys = [place for place in self.places.values() if place != "text"]
-        require(len(self.places) - len(keys) <= 1, "An observation may hold one Text entry only.")
-
-        self.name, self.actions = find_env_id(name), first.action_space
-        self.action_shape = self.actions.shape or ()
-        self.spaces = {"env": self.name, "keys": keys, "actions": action_limits(self.actions)}
-        self.spaces["version"] = getattr(first.unwrapped, "simulator_version", "")
-        self.batched = fast_path and not isinstance(batched_mujoco(first, 1, 1), str)
-        self.envs = [first] + [self.make() for _ in range(0 if self.batched else most - 1)]
+        nested = isinstance(space, gym.spaces.Dict)
+        self.observe: Any = (Entries if nested else ObservationMap)(space)  # type: ignore[arg-type]
+        places = self.observe.places.values() if nested else ["states/obs"]
+        self.name, self.actions = find_env_id(recipe.name), first.action_space
+        self.spaces = {
+            "env": self.name,
+            "keys": [place for place in places if place != "text"],
+            "actions": action_limits(self.actions),
+            "version": getattr(first.unwrapped, "simulator_version", ""),
+        }
+        self.batched = fast_path and not isinstance(batched_version(first, 1, 1), str)
+        self.envs = [first] + [recipe.make() for _ in range(0 if self.batched else most - 1)]
         self.count = 0  # in use
 
     def reset(self, seeds: list[int], info_keys: Sequence[str] = ()) -> None:
         self.count, self.info_keys = len(seeds), info_keys
-        count = self.count
-        self.simulator: Any = self.batched and batched_mujoco(
-            self.envs[0], count, 1, info_keys=info_keys
-        )
-        if not self.simulator or isinstance(self.simulator, str):
-            self.envs += [self.make() for _ in range(count - len(self.envs))]
-            envs = self.envs[:count]
-            self.simulator = (
-                Entries(envs, self.places, info_keys) if self.nested else InProcess(envs, info_keys)
-            )
+        self.simulator: Any = "the fast path is off"
+        if self.batched:
+            self.simulator = batched_version(self.envs[0], self.count, 1, info_keys=info_keys)
+        if isinstance(self.simulator, str):
+            self.envs += [self.recipe.make() for _ in range(self.count - len(self.envs))]
+            recipe = replace(self.recipe, info_keys=info_keys)
+            self.simulator = InProcess(self.envs[: self.count], recipe)
+            self.simulator.observe = self.observe
         self.obs = self.simulator.reset(seeds)
-        self.returns = np.zeros(count)
-        self.lengths, self.chunks = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self.returns, self.success = np.zeros((2, self.count))
+        self.lengths, self.chunks = np.zeros((2, self.count), np.int64)
 
     def finite(self, what: str, values: np.ndarray) -> np.ndarray:
         values = values.astype(np.float32, copy=False)
         require(np.isfinite(values).all(), f"{self.name} returned a NaN or infinite {what}.")
         return values
 
-    def observation(self, rows: np.ndarray | None = None) -> dict[str, Any]:
-        rows = self.obs if rows is None else rows
+    def observation(self, obs: Any = None) -> dict[str, Any]:
+        obs = self.obs if obs is None else obs
         data: dict[str, Any] = {"images": {}, "states": {}, "text": np.zeros(self.count, "U1")}
-        for place in self.places.values():
-            values = np.array([row[place] for row in rows]) if self.nested else rows
+        for place, values in (obs if isinstance(obs, dict) else {"states/obs": obs}).items():
             group, _, name = place.partition("/")
             if group == "text":
                 data["text"] = values
             else:
                 data[group][name] = values if group == "images" else self.finite("state", values)
-        if (mask := getattr(self.simulator, "action_mask", None)) is not None:
-            data["action_mask"] = mask
+        if self.simulator.action_mask is not None:
+            data["action_mask"] = self.simulator.action_mask
         return data
+
+    def step(self, actions: np.ndarray, paused: np.ndarray) -> dict[str, Any]:
+        outcome = self.simulator.step(actions, paused)
+        self.obs, self.returns = outcome.obs, self.returns + outcome.reward
+        self.success = np.where(paused, self.success, outcome.success)
+        step = {"next_obs": outcome.next_obs, "reward": self.finite("reward", outcome.reward)}
+        if self.info_keys:  # each key's sum over the chunk, and the steps that had it
+            step["plainrl_info"] = np.nan_to_num(outcome.info)
+            step["plainrl_info_steps"] = 1.0 - np.isnan(outcome.info)
+        return step | {"terminated": outcome.terminated, "truncated": outcome.truncated}
 
     def play(self, plan: np.ndarray) -> dict[str, Any]:
         """Execute [R, N, ...] actions, and return the `feedback`'s data.
@@ -118,34 +111,20 @@ class Hosted:
         """
         if isinstance(self.actions, gym.spaces.Box):  # another server may not know the bounds
             plan = plan.clip(self.actions.low, self.actions.high)
-        steps, success = np.zeros(self.count, np.int64), np.full(self.count, np.nan)
-        total, reached = np.zeros(self.count, np.float32), self.obs.copy()
-        terminated, truncated, ended = np.zeros((3, self.count), bool)
-        values, counts = np.zeros((2, self.count, len(self.info_keys)))
-        for actions in plan.astype(self.actions.dtype):
-            next_obs, reward, died, cut, won, self.obs = self.simulator.step(actions, ended)
-            moved = ~ended
-            reached[moved], success[moved] = next_obs[moved], won[moved]
-            total += self.finite("reward", reward)  # in float32, as VectorEnv adds it up
-            self.returns += reward
-            steps += moved
-            if self.info_keys:
-                values += np.nan_to_num(self.simulator.info)
-                counts += ~np.isnan(self.simulator.info)
-            terminated, truncated = terminated | died, truncated | cut
-            if (ended := terminated | truncated).all():
-                break
+        chunks = plan.astype(self.actions.dtype).swapaxes(0, 1)
+        total = play_chunk(self.step, chunks, np.zeros(self.count, bool))
+        flags = {name: total[name] for name in ("terminated", "truncated")}
+        steps, ended = total["executed"].sum(1), total["terminated"] | total["truncated"]
 
         self.lengths += steps
-        episode = {"r": self.returns, "l": self.lengths, "s": success > 0, "mask": ended}
-        extra = {"plainrl_steps": steps, "plainrl_has_success": ~np.isnan(success)}
-        if self.info_keys:  # sums over the chunk, and the steps that had each key
-            extra |= {"plainrl_info": values, "plainrl_info_steps": counts}
-        info = {"episode": episode, **extra}
+        episode = {"r": self.returns, "l": self.lengths, "s": self.success > 0, "mask": ended}
+        info = {"episode": episode, "plainrl_steps": steps}
+        info["plainrl_has_success"] = ~np.isnan(self.success)
+        info |= {name: x for name, x in total.items() if name.startswith("plainrl_")}
         self.returns, self.lengths = self.returns * ~ended, self.lengths * ~ended
         self.chunks = (self.chunks + 1) * ~ended
-        flags = {"terminated": terminated, "truncated": truncated}
-        return {"obs": self.observation(reached), "rewards": total, **flags, "info": info}
+        reached = self.observation(total["next_obs"])
+        return {"obs": reached, "rewards": total["reward"], **flags, "info": info}
 
     def close(self) -> None:
         for env in self.envs:

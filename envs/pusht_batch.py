@@ -10,7 +10,7 @@ from pymunk._chipmunk_cffi import lib as chipmunk  # pymunk's wrappers cost more
 
 from envs import pusht
 from envs.pusht import GOAL, GOAL_ANGLE, points
-from shared.vector_env import Step
+from shared.vector_env import Simulator, Step
 
 WALLS = [((5, 506), (5, 5)), ((5, 5), (506, 5)), ((506, 5), (506, 506)), ((5, 506), (506, 506))]
 # The T is two rectangles. Their corners run anticlockwise, from the one with the least x and y.
@@ -71,11 +71,11 @@ class World:
         return pusher.x, pusher.y, block.x, block.y, self.block.angle % (2 * np.pi)
 
 
-class PushTBatch:
+class PushTBatch(Simulator):
     route = "batched Push-T"
 
     def __init__(self, worlds: int, time_limit: int, info_keys: Sequence[str]) -> None:
-        self.time_limit, self.info_keys = time_limit, info_keys
+        self.num_envs, self.time_limit, self.info_keys = worlds, time_limit, info_keys
         self.worlds: list[Any] = [None] * worlds
         self.state, self.velocity = np.zeros((worlds, pusht.STATE_SIZE)), np.zeros((worlds, 2))
         self.elapsed, self.best = np.zeros(worlds, int), np.zeros(worlds)
@@ -109,14 +109,13 @@ class PushTBatch:
             "coverage": covered,
             "score": np.where(ended, self.best, np.nan),
         }
-        self.info = np.full((len(paused), len(self.info_keys)), np.nan)
+        numbers = np.full((len(paused), len(self.info_keys)), np.nan)
         for k, key in enumerate(self.info_keys):
-            self.info[:, k] = np.where(moving, info.get(key, np.nan), np.nan)
+            numbers[:, k] = np.where(moving, info.get(key, np.nan), np.nan)
 
         next_obs = pusht.features(self.state, self.velocity)
         obs = self.restart(ended.nonzero()[0]) if ended.any() else next_obs
         reward = np.where(moving, pusht.reward_for(covered), 0)
-        return Step(next_obs, reward, success, late, np.where(moving, success, np.nan), obs)
-
-    def close(self) -> None:
-        """Each space is freed when it is collected."""
+        return Step(
+            next_obs, reward, success, late, np.where(moving, success, np.nan), obs, numbers
+        )

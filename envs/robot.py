@@ -14,10 +14,10 @@ import mujoco
 import numpy as np
 
 from shared.errors import UserError, require
-from shared.vector_env import Step
+from shared.vector_env import Simulator, Step
 
 
-class Robot:
+class Robot(Simulator):
     xml: str  # an MJCF file, relative to the class's own
     frame_skip = 1  # physics steps to an action
     max_episode_steps: float = 1000
@@ -39,7 +39,7 @@ class Robot:
         raise NotImplementedError
 
     def terminated(self) -> Any:
-        return self.elapsed < 0
+        return self.nobody
 
     def metrics(self, action: Any) -> dict[str, Any]:
         """The step's `info`, for --info-keys. `success` is logged by itself."""
@@ -67,9 +67,10 @@ class Robot:
             require(hasattr(self, name), f"{type(self).__name__} has no option {name}.")
             setattr(self, name, value)
         self.model, self.info_keys = self.load_model(), info_keys
+        self.num_envs, self.device = worlds, warp
         self.dt = self.model.opt.timestep * self.frame_skip
         if warp:
-            from shared.warp_physics import WarpPhysics
+            from shared.simulators.warp import WarpPhysics
 
             self.data: Any = WarpPhysics(self.model, worlds, warp, self.reads_cfrc_ext)
         else:
@@ -79,12 +80,12 @@ class Robot:
         self.xp, self.array, self.route = self.data.xp, self.data.array, self.data.route
         self.qpos, self.qvel, self.ctrl = self.data.qpos, self.data.qvel, self.data.ctrl
         self.elapsed = self.array(np.zeros(worlds, int))
-        self.unknown = self.array([np.nan] * worlds)
+        self.unknown, self.nobody = self.array([np.nan] * worlds), self.array([False] * worlds)
         self.kept = {"elapsed"}  # attributes with a row for each world
 
         # A trial step shows the fields that the task reads, and its mistakes.
         self.obs_size = self.reset(list(range(worlds))).shape[-1]
-        trial = self.step(self.ctrl * 0, self.elapsed < 0)
+        trial = self.step(self.ctrl * 0, self.nobody)
         shapes = [tuple(x.shape) for x in trial[:3]]
         require(
             shapes == [(worlds, self.obs_size), (worlds,), (worlds,)],
@@ -101,7 +102,7 @@ class Robot:
 
     def reset(self, seeds: list[int]) -> Any:
         self.data.seed(seeds)
-        self.restart(self.data.select(self.elapsed >= 0))
+        self.restart(self.data.select(~self.nobody))
         return self.observe()
 
     def restart(self, ids: Any) -> None:
@@ -127,10 +128,10 @@ class Robot:
         self.elapsed = self.elapsed + moving
         reward = xp.where(moving, self.reward(actions), 0.0)
         terminated, truncated = moving & self.terminated(), self.elapsed >= self.max_episode_steps
-        metrics = self.metrics(actions)
+        metrics, info = self.metrics(actions), None
         if self.info_keys:
             values = [metrics.get(key, self.unknown) for key in self.info_keys]
-            self.info = xp.stack([xp.where(moving, x, self.unknown) for x in values], axis=1)
+            info = xp.stack([xp.where(moving, x, self.unknown) for x in values], axis=1)
         success = xp.where(moving, metrics.get("success", self.unknown), self.unknown)
 
         obs = next_obs = xp.asarray(self.observe(), copy=True)
@@ -139,7 +140,7 @@ class Robot:
         if xp is not np or ended.any():
             self.restart(self.data.select(ended))
             obs = xp.where(ended[:, None], self.observe(), next_obs)
-        return Step(next_obs, reward, terminated, truncated, success, obs)
+        return Step(next_obs, reward, terminated, truncated, success, obs, info)
 
     @property
     def physics_seconds(self) -> float:
@@ -154,9 +155,6 @@ class Robot:
         for name in self.kept:
             setattr(self, name, np.array(snapshot[name], getattr(self, name).dtype))
         return True
-
-    def close(self) -> None:
-        """The thread pool ends when the batch is collected."""
 
     @classmethod
     def as_gymnasium(cls, **options: Any) -> Any:

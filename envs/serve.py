@@ -22,8 +22,7 @@ from shared.errors import reported
 from shared.flags import Count, Kwargs, Port, check_ranges
 from shared.processes import Child, ChildDied
 from shared.remote import wire
-from shared.remote.sockets import Listener
-from shared.remote.wire import BadMessage, expect, pack, unpack
+from shared.remote.wire import BadMessage, Listener, expect, pack, unpack
 from shared.text_envs.messages import ReplyText
 from shared.text_envs.tasks import TaskFlags, catalogue, make_tasks
 from shared.text_envs.workers import GREETING, json_object, start_worker

@@ -11,6 +11,8 @@ from torch import Tensor
 from shared.errors import require
 
 Batch = dict[str, Tensor]
+# How the names begin of what is known only after a step. The rest is known when it is chosen.
+OUTCOME = ("reward", "terminated", "truncated", "timed_out", "first", "executed", "next_", "info/")
 
 
 class RolloutBuffer:
@@ -19,8 +21,8 @@ class RolloutBuffer:
     Everything at index t describes the same transition: `obs[t]` and `action[t]` led to
     `reward[t]` and `next_obs[t]`, and the end flags at t say that the episode ended there.
 
-    A remote environment can lose a step. It then says which rows are `valid`, and the buffer
-    takes further turns until each environment has given T real ones.
+    Where a step can be lost, a filler or still under way, the environments say which rows are
+    `valid`, and the buffer takes further turns until each has given T real ones.
     """
 
     def __init__(self, num_steps: int) -> None:
@@ -50,11 +52,25 @@ class RolloutBuffer:
             ).to(device)
             for name, rows in self.columns.items()
         }
-        if "valid" not in batch:
-            return batch
-        from shared.gaps import close_gaps
+        return close_gaps(batch, self.num_steps) if "valid" in batch else batch
 
-        return close_gaps(batch, self.num_steps)
+
+def close_gaps(batch: Batch, num_steps: int) -> Batch:
+    """Keep each environment's valid rows, and cut its trajectory where another took over.
+
+    `lag`, if given, says how many rows before its outcome an action was chosen.
+    """
+    valid = batch.pop("valid")
+    assert valid.sum(0).min() >= num_steps, "fill the buffer with `while not buffer.full`"
+    rows = (~valid).argsort(dim=0, stable=True)[:num_steps]  # [T, N]
+    envs = torch.arange(valid.shape[1], device=valid.device)
+    chosen = rows - batch.pop("lag")[rows, envs] if "lag" in batch else rows
+    batch = {
+        name: x[rows if name.startswith(OUTCOME) else chosen, envs] for name, x in batch.items()
+    }
+    # The cut counts as a time limit, so the last real `next_obs` is bootstrapped from.
+    batch["truncated"][:-1] |= batch["first"][1:] & ~batch["terminated"][:-1]
+    return batch
 
 
 def minibatches(batch: Batch, size: int) -> Iterator[Batch]:

@@ -16,8 +16,8 @@ from shared.buffers import Batch
 from shared.errors import UserError, require
 from shared.flags import Fraction, Movable, is_remote, same_env
 from shared.formats.demo_files import read_demos
-from shared.make_envs import RecordingFlags, with_defaults
-from shared.spaces import ActionMap, observation_size
+from shared.make_envs import RecordingFlags
+from shared.simulators.spaces import ActionMap, ObservationMap
 
 SLACK = 1e-3  # rounding in a file's scaling may take an action this far past its bound
 
@@ -58,7 +58,7 @@ def registered_env(name: str | None, file: str) -> str | None:
     if not name:
         return None
     with suppress(UserError, ImportError):
-        from shared.gym_envs import find_env_id
+        from shared.simulators.gym_envs import find_env_id
 
         if isinstance(name, str) and ":" not in name:
             find_env_id(name)
@@ -82,9 +82,9 @@ def is_plain(key: str, value: Any) -> bool:
 
 
 def open_env(args: CloneFlags) -> Any:
-    from shared.gym_envs import make_wrapped  # cloning for a remote environment needs no Gymnasium
+    from shared.simulators.gym_envs import Recipe  # a remote environment needs no Gymnasium
 
-    return make_wrapped(str(args.env), args.env_kwargs, with_defaults(args).env_wrappers)
+    return Recipe(str(args.env), args.env_kwargs, args.env_wrappers).make()
 
 
 def spaces_of(args: CloneFlags) -> tuple[Any, Any]:
@@ -163,7 +163,7 @@ class Demonstrations:
     def fit(self, actions: np.ndarray, args: CloneFlags) -> np.ndarray:
         """The actions as a policy in --env would choose them."""
         observation_space, action_space = spaces_of(args)
-        obs_size, space = observation_size(observation_space), ActionMap.of(action_space)
+        obs_size, space = ObservationMap(observation_space).size, ActionMap.of(action_space)
         require(not space.choices, f"{args.env}'s {action_space} actions cannot be cloned.")
         for what, found, wanted in (
             ("observations", self.obs_size, obs_size),

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from shared.errors import import_extra, require
-from shared.make_envs import ControlFlags
+from shared.make_envs import RecordingFlags
 from shared.storage.files import atomic_write, check_output
-from shared.tensor_env import TensorActionMap
 
 
 class Exported(nn.Module):
-    def __init__(self, args: ControlFlags, envs: Any, agent: Any) -> None:
+    def __init__(self, args: RecordingFlags, envs: Any, agent: Any) -> None:
         super().__init__()
         self.agent, self.greedy = copy.deepcopy(agent).cpu().requires_grad_(False), args.greedy
-        self.action_map = TensorActionMap(envs.action_map)
+        self.action_map = envs.action_map.to("cpu")
         self.replan = getattr(args, "replan", None) or getattr(args, "horizon", 1)
         self.chunked = getattr(args, "horizon", 1) > 1
         self.images: list[str] = getattr(envs, "images", [])
@@ -55,7 +54,7 @@ class Exported(nn.Module):
         return self.action_map(action)
 
 
-def export(args: ControlFlags, envs: Any, agent: Any, run_id: str) -> None:
+def export(args: RecordingFlags, envs: Any, agent: Any, run_id: str) -> None:
     path, mark = Path(str(args.export)), f"Exported by plainrl from the run {run_id}"
     require(path.suffix.lower() in (".pt2", ".onnx"), f"--export {path} must end in .pt2 or .onnx.")
     check_output(path, "--export", mark)

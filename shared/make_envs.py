@@ -1,58 +1,63 @@
-"""From `--env` to a VectorEnv, whose environments run on this machine or in clients."""
+"""From `--env` to a VectorEnv: the flags, and the choice of the route that steps it.
 
-import copy
-from dataclasses import KW_ONLY, dataclass, field
+The back ends are imported where they are chosen: a trainer of remote environments needs no
+Gymnasium, and a trainer of local ones no sockets.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
+from shared import flags
 from shared.config import RunFlags
-from shared.errors import UserError, require
-from shared.flags import (
-    Adjustable,
-    Count,
-    Kwargs,
-    PerCall,
-    Port,
-    Seconds,
-    Whole,
-    flag,
-    is_remote,
-    warn_if_changed,
-)
-from shared.vector_env import VectorEnv
+from shared.errors import UserError, require, say
+from shared.flags import Adjustable, Count, Kwargs, PerCall, Port, Seconds, Whole, flag, is_remote
+from shared.hardware import RandomState, choose_device, cores
+from shared.simulators.spaces import ActionMap, ObservationMap, is_image
+from shared.storage.checkpoints import CHECKPOINT, check_unused, load_checkpoint
+from shared.storage.resuming import open_config
+from shared.vector_env import EVAL_SEED_OFFSET, Simulator, VectorEnv, first_seeds
 
-EVAL_SEED_OFFSET = 2**32  # evaluation never starts from the states that training did
+MAX_PROCESSES = 16  # unless asked for more
+MOST_FLAT_PIXELS = 1024  # values in an image that a script for states still flattens
 
 
-@dataclass
-class EnvChoice:
-    env: str = "Hopper"
-    """A short name, a Gymnasium id, module:Id or module:Class, or remote to wait for clients."""
-    env_kwargs: Kwargs = field(default_factory=dict)
-    """Options for the environment, as key=value pairs or a JSON object."""
-    _: KW_ONLY
+@dataclass(kw_only=True)
+class RemoteFlags(RunFlags):
+    """Clients, with --env remote."""
+
     host: Adjustable[str] = "127.0.0.1"
     """With --env remote, the address to listen on. Any but loopback needs PLAINRL_KEY set."""
     port: Adjustable[Port] = 8000
     """With --env remote, the port that clients dial."""
-    env_timeout: Adjustable[Seconds] = 60.0
-    """Seconds that a worker or a client may take over a step before it counts as frozen."""
     client_wait: Adjustable[Seconds] = 300.0
     """Seconds to wait for a lost client's replacement, before saving and stopping."""
 
 
 @dataclass(kw_only=True)
-class EnvFlags(RunFlags, EnvChoice):
+class EnvFlags(RemoteFlags):
+    """The environment."""
+
+    env: str = "Hopper"
+    """A short name, a Gymnasium id, module:Id or module:Class, or remote to wait for clients."""
+    env_kwargs: Kwargs = field(default_factory=dict)
+    """Options for the environment, as key=value pairs or a JSON object."""
+    env_timeout: Adjustable[Seconds] = 60.0
+    """Seconds that a worker or a client may take over a step before it counts as frozen."""
     eval_episodes: Adjustable[Count] = 10
     """Episodes that --eval plays."""
     greedy: Adjustable[bool] = True
     """With --eval, take the likeliest action, or denoise from zero, instead of sampling."""
 
-    # Not flags here: a script that trains declares these itself, and plumbing reads them too.
-    num_envs, total_steps = 1, 0
+    # Not flags here, but plumbing reads them: a script that has a use for one declares it.
+    num_envs, num_steps, total_steps, info_keys = 1, 1, 0, list[str]()
 
 
 @dataclass(kw_only=True)
 class RecordingFlags(EnvFlags):
+    """Wrappers, exports and recordings."""
+
     env_wrappers: list[str] = field(default_factory=list)
     """Gymnasium wrappers to put around the environment, each as module:Class, innermost first."""
     export: PerCall[str | None] = None
@@ -62,10 +67,12 @@ class RecordingFlags(EnvFlags):
     save_demos: PerCall[str | None] = None
     """With --eval, record the episodes in this .npz or .hdf5 file, for clone.py."""
 
+    best = False  # a flag only in ControlFlags, whose runs keep a best policy
+
 
 @dataclass(kw_only=True)
 class ControlFlags(RecordingFlags):
-    """All that plumbing alone reads, in a script that trains a control policy."""
+    """Stepping and scoring while training."""
 
     fast_path: Adjustable[bool] = True
     """Step a task that has a batched version as one batch instead of through Gymnasium."""
@@ -81,13 +88,6 @@ class ControlFlags(RecordingFlags):
     """With --eval, take that policy instead of the latest."""
 
 
-def with_defaults(args: RecordingFlags) -> ControlFlags:
-    """A copy with all of ControlFlags, some of which clone.py and older scripts lack."""
-    complete: Any = copy.copy(args)
-    vars(complete).update(vars(ControlFlags()) | vars(args))
-    return complete
-
-
 def make_envs(
     args: RecordingFlags, continuous: bool = False, structured: bool = False
 ) -> VectorEnv:
@@ -95,24 +95,162 @@ def make_envs(
 
     `structured` observations keep their parts: `envs.obs[name]` is a uint8 image or a flat vector.
     """
-    args, seed = with_defaults(args), args.seed + EVAL_SEED_OFFSET if args.eval else args.seed
-    if is_remote(args.env):  # each side needs packages that the other can do without
-        from shared.remote.remote_env import RemoteEnv
-
+    if is_remote(args.env):
         require(not structured, "This script cannot train on --env remote. Name the environment.")
-        for name in ("env_wrappers", "physics", "eval_every"):
-            unset = args.eval or getattr(args, name) == getattr(ControlFlags(), name)
-            require(unset, f"{flag(name)} needs the environment here, not --env remote.")
-        envs: VectorEnv = RemoteEnv(args, seed)
+        require(not args.video, "--video needs the environment here. Name it in --env.")
+        if isinstance(args, ControlFlags) and not args.eval:
+            for name in ("env_wrappers", "physics", "eval_every"):
+                unset = getattr(args, name) == getattr(ControlFlags(), name)
+                require(unset, f"{flag(name)} needs the environment here, not --env remote.")
+        envs = remote_envs(args, 1 if args.eval else chunk_length(args))
     else:
-        from shared.routes import local_envs
-
-        envs = local_envs(args, seed, structured)
+        envs = local_envs(args, structured)
     if continuous and envs.discrete:
         envs.close()
         raise UserError(
             f"{envs.name} has a Discrete action space, and this policy needs a Box. Use PPO."
         )
     if envs.discrete and not (args.eval or args.resume):
-        warn_if_changed(args, "init_std", "on discrete actions")
+        flags.warn_if_changed(args, "init_std", "on discrete actions")
     return envs
+
+
+def chunk_length(args: EnvFlags) -> int:
+    """The steps in a decision. Only a script with chunks has these flags."""
+    return getattr(args, "replan", None) or getattr(args, "horizon", 1)
+
+
+def remote_envs(args: EnvFlags, replan: int, pixels: bool = False) -> Any:
+    """A RemoteEnv, once its clients have all come. With `pixels`, `obs` has the states alone."""
+    from shared.remote.remote_env import RemoteEnv
+
+    # The clients get their seeds before the run is opened, so look at its folder now.
+    folder, steps = Path(str(args.run_dir)), 0
+    if args.resume and (folder / CHECKPOINT).exists():
+        state = load_checkpoint(folder, open_config(str(folder))["run_id"])["state"]
+        steps = state["envs"]["steps"] if "envs" in state else 0
+    elif args.run_dir and not (args.resume or args.eval):
+        check_unused(folder)
+    count = 1 if args.eval else args.num_envs
+    seeds = first_seeds(args.seed + EVAL_SEED_OFFSET * args.eval, steps, count)
+    return RemoteEnv(
+        address=(args.host, args.port),
+        timeout=args.env_timeout,
+        client_wait=args.client_wait,
+        options=args.env_kwargs,
+        seeds=seeds,
+        replan=replan,
+        info_keys=args.info_keys,
+        pixels=pixels,
+        scoring=args.eval,
+    )
+
+
+def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
+    from shared.simulators.batched import open_first
+    from shared.simulators.gym_envs import Recipe, find_env_id
+    from shared.simulators.workers import Workers
+
+    kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if args.video else {})
+    recipe = Recipe(args.env, kwargs, args.env_wrappers, args.info_keys, structured)
+
+    def open_single() -> Any:
+        return open_first(replace(recipe, scoring=True), 1, args.seed + EVAL_SEED_OFFSET)
+
+    def open_another() -> Simulator:
+        try:
+            return open_single()
+        except Exception:  # it may open only once in a process
+            if first.device:  # a batched simulator, which no worker can hold
+                raise
+            return Workers(replace(first.recipe, scoring=True), 1, 1, args.env_timeout)
+
+    if isinstance(args, ControlFlags) and not args.eval:
+        first = open_first(recipe, args.num_envs, args.seed, args.env_workers)
+        if not (structured or args.resume):
+            refuse_images(args.env, first.observe)
+        simulator = choose_route(args, first)
+    else:
+        simulator = first = open_single()
+        require(not (args.video and first.device), "--video cannot film a batched simulator.")
+
+    envs = VectorEnv(
+        simulator=simulator,
+        name=args.env if args.env.startswith("envpool:") else find_env_id(args.env),
+        seed=args.seed,
+        obs_size=first.observe.size,
+        action_map=ActionMap.of(first.action_space),
+        observation_space=first.observe.space,
+        action_space=first.action_space,
+        version=getattr(first.task, "simulator_version", ""),
+        info_keys=first.info_keys,
+        quiet_keys=getattr(first.task, "info_keys", ()),
+        rollout_length=args.num_steps,
+        scoring=first.recipe.scoring,
+        make_single=open_another,
+    )
+    if not envs.scoring:
+        say(f"{envs.name} x {envs.num_envs}: {simulator.route}")
+        if first.observe.left_out:
+            say(f"Left out of the observation: {', '.join(first.observe.left_out)}")
+    return envs
+
+
+def refuse_images(name: str, observe: ObservationMap) -> None:
+    for space in filter(is_image, observe.parts.values()):
+        require(
+            math.prod(space.shape) <= MOST_FLAT_PIXELS,
+            f"{name} shows images of shape {space.shape}, and this script learns from states. "
+            "Use algos/ppo_pixels.py.\n"
+            "To flatten them all the same: --env-wrappers gymnasium.wrappers:FlattenObservation",
+        )
+
+
+def choose_route(args: ControlFlags, first: Any) -> Simulator:
+    """What steps the environments in training. `first`, from `open_first`, is used or closed."""
+    from shared.simulators.gym_envs import InProcess, batched_version
+    from shared.simulators.workers import Workers, workers_pay_off
+
+    # 1. A simulator that is batched already.
+    if not isinstance(first, InProcess):
+        require(args.physics == "cpu", f"--physics warp cannot run the batched {args.env}.")
+        first.pauses = chunk_length(args) > 1
+        require(
+            first.reset_worlds or not first.pauses,
+            f"{args.env} cannot reset single worlds, which chunks need. Pass --replan 1.",
+        )
+        return first
+
+    # 2. The fast path: a batched version of the task.
+    count, workers = args.num_envs, min(args.env_workers or cores(), args.num_envs)
+    recipe, copies = first.recipe, first.envs
+    fast: Simulator | str = "the fast path is off"  # or why there is none
+    if args.fast_path and not recipe.structured:
+        warp = {"warp": choose_device(args.device)} if args.physics == "warp" else {}
+        fast = batched_version(copies[0], count, workers, info_keys=first.info_keys, **warp)
+    if not isinstance(fast, str):
+        first.close()
+        return fast
+    require(args.physics == "cpu", f"--physics warp needs a batched MuJoCo task, but {fast}.")
+    note = "" if recipe.structured else f" ({fast})"
+
+    # 3. Copies of it, here or in workers. A time limit can only be kept from outside the process.
+    workers = workers if args.env_workers else min(workers, MAX_PROCESSES)
+    apart = bool(args.env_workers and workers > 1) or args.env_timeout != EnvFlags.env_timeout
+    try:
+        copies += [recipe.make()] if count > 1 else []
+    except Exception:
+        workers, apart, note = count, True, f", as it opens only once in a process{note}"
+    if not apart and workers > 1:
+        with copies.pop() as spare:
+            generators = RandomState().state_dict()
+            apart = workers_pay_off(spare, count, workers, args.total_steps)
+            RandomState().load_state_dict(generators)
+    if apart:
+        for copy in copies:
+            copy.close()
+        simulator: Simulator = Workers(recipe, count, workers, args.env_timeout)
+    else:
+        simulator = InProcess(copies + [recipe.make() for _ in range(count - len(copies))], recipe)
+    simulator.route += note
+    return simulator

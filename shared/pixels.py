@@ -1,9 +1,9 @@
 """What ppo_pixels.py steps: environments that show stacks of frames, and a rollout's frames."""
 
-import copy
 import math
 import resource
-from dataclasses import KW_ONLY, dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,29 +14,27 @@ from torch import Tensor
 
 from shared.errors import require
 from shared.flags import Adjustable, Count, is_remote
-from shared.gym_envs import find_env_id
 from shared.make_envs import ControlFlags, make_envs
-from shared.spaces import is_image, leaves, name_of
+from shared.simulators.gym_envs import find_env_id
+from shared.simulators.spaces import is_image, leaves, name_of
 from shared.vector_env import VectorEnv
 
 Observation = dict[str, Tensor]  # "state", [N, S], and each image's stack, [N, K x C, H, W]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PixelFlags(ControlFlags):
-    """All that plumbing alone reads, in a script that trains on images."""
+    """Images."""
 
     env: str = "ale_py:ALE/Pong-v5"
     """A Gymnasium id, module:Id or module:Class. Its observation must hold a uint8 image."""
-    _: KW_ONLY
     frame_stack: Count = 4
     """Latest frames of each image that the policy sees."""
     atari: bool = True
     """Preprocess an Atari game as usual: no-op starts, 4 frames a step, grey, 84 x 84."""
     threads: Adjustable[Count | None] = None
 
-    # Not flags here: the script declares these itself, and plumbing reads them too.
-    num_steps, minibatch_size = 1, 1
+    minibatch_size = 1  # not a flag here: the script declares it, and plumbing reads it too
 
 
 def channels_first(images: Tensor) -> Tensor:
@@ -48,10 +46,15 @@ def channels_first(images: Tensor) -> Tensor:
     return images.flatten(1, -3)
 
 
-def is_atari(env: str) -> bool:
-    if is_remote(env) or env.startswith("envpool:"):  # envpool does its own preprocessing
-        return False
-    return str(gym.spec(find_env_id(env)).entry_point).startswith("ale_py")
+def preprocessed(args: PixelFlags) -> PixelFlags:
+    """A copy with Atari's preprocessing, where that applies. envpool does its own."""
+    if not args.atari or is_remote(args.env) or args.env.startswith("envpool:"):
+        return args
+    if not str(gym.spec(find_env_id(args.env)).entry_point).startswith("ale_py"):
+        return args
+    kwargs = {"frameskip": 1} | args.env_kwargs  # the wrapper skips instead
+    wrappers = ["gymnasium.wrappers:AtariPreprocessing", *args.env_wrappers]
+    return replace(args, env_kwargs=kwargs, env_wrappers=wrappers)
 
 
 def free_bytes(device: torch.device) -> float:
@@ -66,7 +69,7 @@ def free_bytes(device: torch.device) -> float:
     return min(limits)
 
 
-class PixelEnvs:
+class PixelEnvs(AbstractContextManager):
     """A VectorEnv whose `obs` and `next_obs` are Observations. A new episode repeats its frame."""
 
     def __init__(
@@ -74,15 +77,14 @@ class PixelEnvs:
     ) -> None:
         require(not args.save_demos, "Demonstrations hold states, so --save-demos takes no images.")
         self.args, self.device, self.stack = args, device, args.frame_stack
-        self.inner = inner or make_envs(self.flags(args), structured=True)
+        self.inner = inner or make_envs(preprocessed(args), structured=True)
         parts = {name_of(path): x for path, x in leaves(self.inner.observation_space)}
         self.images = [name for name, space in parts.items() if is_image(space)]
-        self.held_out: Any = None
         try:
             require(self.images, f"{args.env} shows no uint8 image. Use algos/ppo_mujoco.py.")
             self.check_memory(sum(math.prod(parts[name].shape) for name in self.images))
         except BaseException:
-            self.close()
+            self.inner.close()
             raise
         self.start_stacks()
         self.shapes = {name: tuple(values.shape[1:]) for name, values in self.obs.items()}
@@ -90,16 +92,8 @@ class PixelEnvs:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
 
-    def flags(self, args: PixelFlags) -> PixelFlags:
-        """A copy, with Atari's preprocessing where that applies."""
-        args = copy.copy(args)
-        if args.atari and is_atari(args.env):
-            args.env_kwargs = {"frameskip": 1} | args.env_kwargs  # the wrapper skips instead
-            args.env_wrappers = ["gymnasium.wrappers:AtariPreprocessing", *args.env_wrappers]
-        return args
-
-    def around(self, inner: VectorEnv) -> Self:
-        return type(self)(self.args, self.device, inner)
+    def scoring_copy(self) -> Self:
+        return type(self)(self.args, self.device, self.inner.scoring_copy())
 
     def check_memory(self, frame_bytes: int) -> None:
         args, count = self.args, self.inner.num_envs
@@ -114,8 +108,7 @@ class PixelEnvs:
 
     def latest(self, obs: Any) -> Observation:
         """One frame of each image, and all other parts joined as "state"."""
-        names = obs if isinstance(obs, dict) else obs.dtype.names
-        parts = {name: torch.as_tensor(obs[name]).to(self.device) for name in names}
+        parts = {name: torch.as_tensor(part, device=self.device) for name, part in obs.items()}
         frames = {f"images/{name}": channels_first(parts.pop(name)) for name in self.images}
         nothing = torch.zeros(len(next(iter(frames.values()))), 0, device=self.device)
         return frames | {"state": torch.cat([nothing, *parts.values()], dim=1)}
@@ -140,9 +133,9 @@ class PixelEnvs:
 
     def step(self, actions: Any) -> dict[str, Any]:
         step = self.inner.step(actions)
-        fresh = (
-            step["terminated"] | step["truncated"] | (~step["valid"] if "valid" in step else False)
-        )
+        fresh = step["terminated"] | step["truncated"]
+        if "valid" in step:  # a filler step was a reset
+            fresh = fresh | ~step["valid"]
         self.fresh = torch.as_tensor(fresh, device=self.device)
         step["next_obs"] = self.stacked(step["next_obs"])
         quiet = self.fresh.is_cpu and not self.fresh.any()
@@ -157,16 +150,8 @@ class PixelEnvs:
         self.inner.load_state_dict(state)
         self.start_stacks()
 
-    def close(self) -> None:
-        self.inner.close()
-        if self.held_out:
-            self.held_out.close()
-
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self.inner.close()
 
 
 class Frames:
@@ -186,9 +171,8 @@ class Frames:
         start, self.used = self.used, self.used + self.envs.num_envs
         for name, store in self.stores.items():
             if self.used > len(store):  # a simulator's filler steps make a rollout longer
-                self.stores[name] = store = torch.cat(
-                    [store, store[: max(len(store) // 8, self.used - start)]]
-                )
+                more = max(len(store) // 8, self.envs.num_envs)
+                self.stores[name] = store = torch.cat([store, store[:more]])
             store[start : self.used] = self.envs.obs[name].chunk(self.envs.stack, dim=1)[k]
         return torch.arange(start, self.used, device=self.envs.device)
 

@@ -16,7 +16,7 @@ from shared.errors import UserError, require, warn
 from shared.flags import is_remote, marked
 from shared.hardware import RandomState, seed_generators
 from shared.init_from import check_action_units
-from shared.make_envs import ControlFlags, RecordingFlags, make_envs, with_defaults
+from shared.make_envs import RecordingFlags
 from shared.run import load_trained, run_training
 from shared.storage.checkpoints import load_checkpoint, restore, storable, write_checkpoint
 from shared.storage.files import set_aside
@@ -32,7 +32,6 @@ def headline(result: dict[str, float], prefix: str) -> dict[str, float]:
 
 
 def evaluate(args: RecordingFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
-    args = with_defaults(args)
     if run := run_training(agent):
         result = score_in_training(args, envs, agent) | {"step": run.row.get("step", run.step)}
     else:
@@ -49,7 +48,7 @@ def evaluate(args: RecordingFlags, envs: VectorEnv, agent: Any) -> dict[str, flo
     return result
 
 
-def sampled_score(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
+def sampled_score(args: RecordingFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
     """From the same starts."""
     args = copy.copy(args)
     args.greedy, args.video, args.save_demos = False, False, None
@@ -57,36 +56,20 @@ def sampled_score(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, 
     return headline(score(args, envs, agent), "sampled_")
 
 
-def score_in_training(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
+def score_in_training(args: RecordingFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
     """On a separate environment, from the same starts each time. Training is none the wiser."""
     with ExitStack() as stack:
         stack.callback(RandomState().load_state_dict, RandomState().state_dict())
         seed_generators(args.seed)
         if run_training(envs):
-            require(not is_remote(args.env), "Remote environments cannot be scored while training.")
-            envs.held_out = envs.held_out or separate_copy(args, envs)
-            envs = envs.held_out
+            envs = envs.scoring_copy()
             seed_generators(args.seed)
             envs.restart()
         return score(args, envs, agent)
 
 
-def separate_copy(args: ControlFlags, envs: Any) -> VectorEnv:
-    args, structured = copy.copy(args), hasattr(envs, "around")
-    args.eval = True
-    try:
-        single = make_envs(envs.flags(args) if structured else args, structured=structured)
-    except Exception:
-        if torch.is_tensor(envs.nobody):  # a batched simulator, which no worker can hold
-            raise
-        from shared.copies import single_in_worker
-
-        single = single_in_worker(envs.flags(args) if structured else args, envs, structured)
-    return envs.around(single) if structured else single
-
-
-def keep_best(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
-    run, result = run_training(agent), score_in_training(with_defaults(args), envs, agent)
+def keep_best(args: RecordingFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
+    run, result = run_training(agent), score_in_training(args, envs, agent)
     assert run, "hand the agent to Run, as one of its parts"
     mine = {"run_id": run.config["run_id"], "step": envs.steps, "score": result["episodic_return"]}
     path, best = run.folder / BEST, {}
@@ -101,7 +84,7 @@ def keep_best(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, floa
     return headline(result, "eval/")
 
 
-def load_agent(args: ControlFlags, envs: VectorEnv, agent: Any) -> int:
+def load_agent(args: RecordingFlags, envs: VectorEnv, agent: Any) -> int:
     """Returns the checkpoint's step."""
     config = read_config(args)
     check_unchanged(args, config, marked(args, "adjustable") | {"seed", "env_kwargs", "replan"})
@@ -126,7 +109,7 @@ def legal_actions(envs: VectorEnv, agent: Any, device: torch.device) -> list[tor
 
 
 @torch.no_grad()
-def score(args: ControlFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
+def score(args: RecordingFlags, envs: VectorEnv, agent: Any) -> dict[str, float]:
     """Episodes are played one after another.
 
     Taking the first to end among parallel copies would favour the short ones.

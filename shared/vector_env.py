@@ -1,41 +1,61 @@
 """What a control script steps: N environments, with actions mapped and episodes counted."""
 
+import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shared.errors import UserError, require
-from shared.spaces import ActionMap
+from shared.errors import UserError, require, say, warn
+from shared.simulators.spaces import ActionMap, as_dtype, library, on_device, where
+
+EVAL_SEED_OFFSET = 2**32  # evaluation never starts from the states that training did
 
 
 class Step(NamedTuple):
     """What a simulator's step gives: fresh arrays, with a row for each environment."""
 
-    next_obs: Any  # where the action led
+    next_obs: Any  # where the action led; an array, or a dict of them by name
     reward: Any
     terminated: Any
     truncated: Any
     success: Any  # NaN where the environment reports none
     obs: Any  # what to act on now: the same, or the start of a new episode
+    info: Any = None  # [N, K], for --info-keys, with NaN where one was absent
+    valid: Any = None  # from a simulator that `has_fillers`: the rows that are real steps
 
 
-class Simulator(Protocol):
-    """N environments, each of which resets itself as its episode ends. It may also have:
+class Simulator:
+    """N environments, each of which resets itself as its episode ends. See shared/simulators/."""
 
-    info                the last step's --info-keys, [N, K], with NaN where one was absent
-    action_mask         the actions that are legal now, [N, A]
-    snapshot, restore   to be saved in checkpoints
-    """
+    num_envs: int
+    route = ""  # for the start-up line
+    device: Any = None  # of its tensors, or None if it works in NumPy
+    action_mask: Any = None  # the actions that are legal now, [N, A]
+    has_fillers = False  # whether it spends the step after an ending on the reset
 
-    def reset(self, seeds: list[int]) -> Any: ...
+    def reset(self, seeds: list[int]) -> Any:
+        raise NotImplementedError
 
     def step(self, actions: Any, paused: Any) -> Step:
         """Those that are `paused` stand still: their reward is 0, and they do not end."""
+        raise NotImplementedError
 
-    def close(self) -> None: ...
+    def snapshot(self) -> dict[str, Any]:
+        """For a checkpoint. Without one, a resumed run starts its episodes afresh."""
+        return {}
+
+    def restore(self, snapshot: dict[str, Any]) -> bool:
+        return False
+
+    def report(self) -> None:
+        """Called between rollouts, when reading the device for a warning costs nothing."""
+
+    def close(self) -> None:
+        pass
 
 
 def first_seeds(seed: int, steps: int, num_envs: int) -> list[int]:
@@ -43,49 +63,75 @@ def first_seeds(seed: int, steps: int, num_envs: int) -> list[int]:
     return np.random.SeedSequence([seed, steps]).generate_state(num_envs).tolist()
 
 
-class VectorEnv:
-    """`obs` is always what to act on next: by default, a float32 array of [N, obs_size]."""
+def play_chunk(step: Callable[[Any, Any], dict], chunks: Any, nobody: Any) -> dict[str, Any]:
+    """Call `step(actions, paused)` on [N, R, ...] actions in order, and add up what it gives."""
+    total, executed = step(chunks[:, 0], nobody), [~nobody]
+    for i in range(1, chunks.shape[1]):
+        ended = total["terminated"] | total["truncated"]
+        executed.append(~ended)
+        if isinstance(ended, np.ndarray) and ended.all():  # asking a tensor would read its device
+            continue
+        latest = step(chunks[:, i], ended)
+        total["next_obs"] = where(ended, total["next_obs"], latest["next_obs"])
+        for name in latest.keys() - {"next_obs", "first"}:
+            total[name] = total[name] + latest[name]
+    return total | {"executed": library(nobody).stack(executed, axis=1)}
 
+
+@dataclass(kw_only=True, eq=False)
+class VectorEnv(AbstractContextManager):
+    """`obs` is always what to act on next: by default, a float32 array of [N, obs_size].
+
+    Its arrays are NumPy's or torch's, as the simulator's are. Tensors stay on their device, and
+    the host reads them once a rollout, to count the episodes and to look for NaN.
+    """
+
+    simulator: Simulator
+    name: str
+    seed: int
+    obs_size: int
+    action_map: ActionMap
     observation_space: Any = None  # of one environment; a remote client sends none
     action_space: Any = None
+    version: str = ""  # of the simulator, where that changes what an observation means
     info_keys: Sequence[str] = ()
-    version = ""  # of the simulator, where that changes what an observation means
-    scoring, rollout_length = False, 1  # TensorEnv needs to know
-    held_out: "VectorEnv | None" = None  # a separate copy, once --eval-every has asked for one
+    quiet_keys: Sequence[str] = ()  # those that need no warning while they are absent
+    rollout_length: int = 1
+    scoring: bool = False  # then only the first environment counts, should there be more
+    make_single: Callable[[], Simulator] | None = None  # for `scoring_copy`
 
-    def __init__(
-        self,
-        simulator: Any,
-        name: str,
-        obs_size: int,
-        action_map: ActionMap,
-        num_envs: int,
-        seed: int,
-    ) -> None:
-        self.simulator, self.name, self.num_envs, self.seed = simulator, name, num_envs, seed
-        self.obs_size, self.action_map, self.choices = obs_size, action_map, action_map.choices
-        self.action_size, self.discrete = action_map.size, action_map.discrete
-        self.steps, self.nobody = 0, np.zeros(num_envs, bool)
+    def __post_init__(self) -> None:
+        self.num_envs, self.device = self.simulator.num_envs, self.simulator.device
+        self.action_size, self.discrete = self.action_map.size, self.action_map.discrete
+        self.choices = self.action_map.choices
+        self.mapping = self.action_map.to(self.device) if self.device else self.action_map
+        self.nobody = on_device(np.zeros(self.num_envs, bool), self.device)
+        self.steps = 0
+        self.held_out: VectorEnv | None = None
         self.finished: list[tuple[float, int, float]] = []  # return, length, success
         self.last_returns: deque[float] = deque(maxlen=100)
         self.infos: list[np.ndarray] = []  # since they were last logged
-        self.seen_keys: set[str] = set()
-        with ExitStack() as unless_started:
-            unless_started.callback(self.close)
+        self.unread: list[Any] = []  # steps that are still on the device
+        self.decisions = 0  # since it was read
+        self.start_clock()
+        try:
             self.reset()
-            unless_started.pop_all()
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def action_mask(self) -> Any:
         """[N, action_size], or None if every action is legal."""
-        return getattr(self.simulator, "action_mask", None)
+        return self.simulator.action_mask
 
     def reset(self) -> None:
-        seeds = first_seeds(self.seed, self.steps, self.num_envs)
+        self.unread, self.decisions = [], 0
+        self.first, self.finite = ~self.nobody, ~self.nobody
+        self.returns, self.lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
+        seeds = first_seeds(self.seed + EVAL_SEED_OFFSET * self.scoring, self.steps, self.num_envs)
         self.obs = self.checked("observation", self.simulator.reset(seeds))
-        self.returns = np.zeros(self.num_envs)
-        self.lengths = np.zeros(self.num_envs, np.int64)
-        if self.obs.ndim == 2 and self.obs.shape[1] != self.obs_size:
+        if not isinstance(self.obs, dict) and self.obs.shape[1] != self.obs_size:
             raise UserError(
                 f"{self.name} gives {self.obs.shape[1]} observation values, but its "
                 f"observation_space declares {self.obs_size}. Make the two agree."
@@ -96,19 +142,15 @@ class VectorEnv:
         self.steps, self.finished = 0, []
         self.reset()
 
-    def checked(self, what: str, values: Any) -> Any:
-        if values.dtype.names:  # an observation in parts
-            for name in values.dtype.names:
-                self.checked(what, values[name])
-        elif values.dtype != np.uint8:
-            values = values.astype(np.float32, copy=False)
-            if not np.isfinite(values).all():
-                raise UserError(
-                    f"{self.name} returned a NaN or infinite {what} (copy "
-                    f"{np.argwhere(~np.isfinite(values))[0, 0]}, after {self.steps} steps). "
-                    "Nothing was trained on it; fix the environment."
-                )
-        return values
+    def scoring_copy(self) -> Any:
+        """A separate single environment, to score on while these train. It closes with them."""
+        if not self.make_single:
+            raise UserError("Remote environments cannot be scored while training.")
+        if not self.held_out:
+            self.held_out = replace(self, simulator=self.make_single(), scoring=True)
+        return self.held_out
+
+    # ---- Stepping ----
 
     def step(self, actions: Any, paused: Any = None) -> dict[str, Any]:
         """Take one step in every environment not `paused`. Each entry returned is [N, ...].
@@ -116,38 +158,9 @@ class VectorEnv:
         `next_obs` is where the action led, even if the environment has since been reset.
         `first` marks a step that began its episode. `info/<key>` is 0 where that key was absent.
         """
-        actions = actions if isinstance(actions, np.ndarray) else actions.cpu().numpy()
-        require(np.isfinite(actions).all(), "The policy chose a NaN action. Try a lower --lr.")
-        paused = self.nobody if paused is None else paused
-        outcome = self.simulator.step(self.action_map(actions), paused)
-        next_obs, reward, terminated, truncated, success, obs = outcome
-        step = {
-            "next_obs": self.checked("observation", next_obs),
-            "reward": self.checked("reward", reward),
-            "terminated": terminated,
-            "truncated": truncated,
-            "first": self.lengths == 0,
-        }
-        self.obs = step["next_obs"] if obs is next_obs else self.checked("observation", obs)
-        self.count(reward, ~paused, terminated | truncated, success)
-        if self.info_keys:
-            self.infos.append(self.simulator.info)
-            step |= self.named(np.nan_to_num(self.simulator.info.astype(np.float32)))
-        return step
-
-    def named(self, info: Any) -> dict[str, Any]:
-        return {f"info/{key}": info[:, k] for k, key in enumerate(self.info_keys)}
-
-    def count(
-        self, reward: np.ndarray, steps: np.ndarray, ended: np.ndarray, success: np.ndarray
-    ) -> None:
-        self.steps += int(steps.sum())
-        self.returns += reward
-        self.lengths += steps
-        for i in ended.nonzero()[0]:
-            self.finished.append((self.returns[i], self.lengths[i], success[i]))
-            self.last_returns.append(float(self.returns[i]))
-            self.returns[i] = self.lengths[i] = 0
+        paused = self.nobody if paused is None else on_device(paused, self.device)
+        with self.decision(actions) as actions:
+            return self.advance(actions, paused)
 
     def step_chunk(self, chunks: Any) -> dict[str, Any]:
         """Execute [N, R, A] actions in order, as one transition with the summed reward and info.
@@ -155,22 +168,107 @@ class VectorEnv:
         An environment whose episode ends waits at the start of its next one for the others.
         `executed`, [N, R], marks the actions that were carried out.
         """
-        chunks = chunks if isinstance(chunks, np.ndarray) else chunks.cpu().numpy()
-        executed = np.zeros(chunks.shape[:2], bool)
-        executed[:, 0] = True
-        total = self.step(chunks[:, 0])
-        for i in range(1, chunks.shape[1]):
-            ended = total["terminated"] | total["truncated"]
-            if ended.all():
-                break
-            step, executed[:, i] = self.step(chunks[:, i], ended), ~ended
-            total["next_obs"] = np.where(ended[:, None], total["next_obs"], step["next_obs"])
-            for name in step.keys() - {"next_obs", "first"}:
-                total[name] = total[name] + step[name]
-        return total | {"executed": executed}
+        with self.decision(chunks) as chunks:
+            return play_chunk(self.advance, chunks, self.nobody)
+
+    @contextmanager
+    def decision(self, actions: Any) -> Iterator[Any]:
+        """Around a step or a chunk. Gives the actions as the simulator's kind of array."""
+        actions = on_device(actions, self.device)  # may wait for the policy, so comes first
+        start = time.perf_counter()
+        if not self.device:
+            require(np.isfinite(actions).all(), "The policy chose a NaN action. Try a lower --lr.")
+        yield actions
+        self.decisions += 1
+        # Fillers leave a rollout with no set length, so any decision may be its last.
+        if self.decisions >= self.rollout_length or self.scoring or self.simulator.has_fillers:
+            self.read_device()
+        self.seconds["time/acting"] += start - (self.last_step_ended or start)
+        self.last_step_ended = time.perf_counter()
+        self.seconds["time/environments"] += self.last_step_ended - start
+
+    def advance(self, actions: Any, paused: Any) -> dict[str, Any]:
+        outcome, xp = self.simulator.step(self.mapping(actions), paused), library(paused)
+        step = {
+            "next_obs": self.checked("observation", outcome.next_obs),
+            "reward": self.checked("reward", outcome.reward),
+            "terminated": outcome.terminated,
+            "truncated": outcome.truncated,
+            "first": self.first,
+        }
+        same = outcome.obs is outcome.next_obs
+        self.obs = step["next_obs"] if same else self.checked("observation", outcome.obs)
+        moved, ended = ~paused, outcome.terminated | outcome.truncated
+        if self.simulator.has_fillers:
+            step["valid"] = moved = outcome.valid
+        self.first = ended | (self.first & ~moved)
+
+        columns = [outcome.reward, moved, ended, outcome.success]
+        if self.info_keys:
+            step |= self.named(xp.nan_to_num(as_dtype(outcome.info, np.float32)))
+            columns += list(outcome.info.T)
+        if self.device:
+            self.unread.append(xp.stack([column.float() for column in (self.finite, *columns)]))
+        else:
+            self.count(*columns)
+        return step
+
+    def checked(self, what: str, values: Any) -> Any:
+        """As float32, but for images. A NaN stops the run, on a device once that is read."""
+        if isinstance(values, dict):
+            return {name: self.checked(what, part) for name, part in values.items()}
+        if values.ndim > 2:  # an image, which is bytes
+            return values
+        values = as_dtype(values, np.float32)
+        if self.device:
+            self.finite = self.finite & values.isfinite().reshape(len(values), -1).all(1)
+        elif not np.isfinite(values).all():
+            raise self.not_finite(what, np.argwhere(~np.isfinite(values))[0, 0])
+        return values
+
+    def not_finite(self, what: str, copy: int) -> UserError:
+        return UserError(
+            f"{self.name} returned a NaN or infinite {what} (copy {copy}, after {self.steps} "
+            "steps). Nothing was trained on it; fix the environment."
+        )
+
+    def named(self, info: Any) -> dict[str, Any]:
+        return {f"info/{key}": info[:, k] for k, key in enumerate(self.info_keys)}
+
+    # ---- Counting ----
+
+    def read_device(self) -> None:
+        """A rollout ends with this, so nothing is trained on a step that it refuses."""
+        steps, self.unread, self.decisions = self.unread, [], 0
+        if steps:
+            for finite, reward, moved, *rest in library(steps[0]).stack(steps).cpu().numpy():
+                if not finite.all():
+                    raise self.not_finite("observation or reward", finite.argmin())
+                self.count(reward, moved > 0, *rest)
+
+    def count(self, reward: Any, steps: Any, ended: Any, success: Any, *info: Any) -> None:
+        """Each is a NumPy array of [N]. `info` has one for each of --info-keys."""
+        counted = slice(1 if self.scoring else None)
+        self.steps += int(steps.sum())
+        self.returns += reward
+        self.lengths += steps
+        for i in ended[counted].nonzero()[0]:
+            self.finished.append((self.returns[i], self.lengths[i], success[i]))
+            self.last_returns.append(float(self.returns[i]))
+            self.returns[i] = self.lengths[i] = 0
+        if info:
+            self.infos.append(np.stack(info, axis=1)[counted])
+
+    def start_clock(self) -> None:
+        self.seconds, self.last_step_ended = {"time/acting": 0.0, "time/environments": 0.0}, 0.0
 
     def episode_stats(self) -> dict[str, float]:
-        """Means over the episodes that finished since the last call, from raw rewards."""
+        """Since the last call: means over the episodes that finished, from raw rewards.
+
+        In training, also the seconds spent inside the steps, and between the first and the last.
+        """
+        self.read_device()
+        self.simulator.report()
         stats: dict[str, float] = {"charts/episodes": len(self.finished)}
         if self.finished:
             returns, lengths, success = np.array(self.finished).T
@@ -180,22 +278,42 @@ class VectorEnv:
                 stats["charts/success_rate"] = float(np.nan_to_num(success).mean())
         if self.last_returns:
             stats["charts/return_last_100"] = float(np.mean(self.last_returns))
-        for name, values in self.named(np.concatenate(self.infos)).items() if self.infos else ():
-            if not np.isnan(values).all():
-                stats[name] = float(np.nanmean(values))
-            elif name not in self.seen_keys:
-                print(f"warning: no step of {self.name} has had {name} so far.", flush=True)
-            self.seen_keys.add(name)
+        if self.infos:
+            for key, values in zip(self.info_keys, np.concatenate(self.infos).T, strict=True):
+                if not np.isnan(values).all():
+                    stats[f"info/{key}"] = float(np.nanmean(values))
+                elif key not in self.quiet_keys:
+                    warn(f"no step of {self.name} has had info/{key} so far.")
+            self.quiet_keys = self.info_keys
+        stats |= {} if self.scoring else self.seconds
         self.finished, self.infos = [], []
+        self.start_clock()
         return stats
+
+    # ---- Saving and closing ----
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"name": self.name, "steps": self.steps}
         state |= {"last_returns": list(self.last_returns), "version": self.version}
-        if hasattr(self.simulator, "snapshot") and isinstance(self.obs, np.ndarray):
-            state["simulator"] = self.simulator.snapshot()
+        if not self.device and (snapshot := self.simulator.snapshot()):
+            state["simulator"] = snapshot
             state["episodes"] = [x.tolist() for x in (self.obs, self.returns, self.lengths)]
         return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.check_name(state["name"])
+        self.check_version({"envs": state})
+        self.steps = state["steps"]
+        self.last_returns = deque(state["last_returns"], maxlen=100)
+        self.resume_episodes(state)
+
+    def resume_episodes(self, state: dict[str, Any]) -> None:
+        if "simulator" in state and self.simulator.restore(state["simulator"]):
+            self.obs[:], self.returns[:], self.lengths[:] = state["episodes"]
+            self.first = self.lengths == 0
+        else:
+            say("The simulator's state is not restored: the episodes under way start afresh.")
+            self.reset()
 
     def check_name(self, trained_on: str) -> None:
         require(
@@ -212,25 +330,10 @@ class VectorEnv:
             f"observations mean something else. Run the environment on {theirs}.",
         )
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.check_name(state["name"])
-        self.check_version({"envs": state})
-        self.steps = state["steps"]
-        self.last_returns = deque(state["last_returns"], maxlen=100)
-        restore = getattr(self.simulator, "restore", None)
-        if restore and "simulator" in state and restore(state["simulator"]):
-            self.obs[:], self.returns[:], self.lengths[:] = state["episodes"]
-        else:
-            print("The simulator's state is not restored: the episodes under way start afresh.")
-            self.reset()
-
     def close(self) -> None:
         self.simulator.close()
         if self.held_out:
             self.held_out.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -29,7 +29,9 @@ SIMULATORS = {
 
 
 def collect(script, env, kwargs, **settings):
-    args = script.Args(env, kwargs, num_envs=2, num_steps=6, info_keys=["cost"], **settings)
+    args = script.Args(
+        env=env, env_kwargs=kwargs, num_envs=2, num_steps=6, info_keys=["cost"], **settings
+    )
     with make_envs(args) as envs:
         sizes = (envs.obs_size, envs.action_size, *[False] * (script is ppo))
         return script.rollout(script.Agent(*sizes, args), envs, args, CPU), envs.episode_stats()
@@ -80,7 +82,7 @@ class HostReads(TorchFunctionMode):
 
 @pytest.mark.parametrize("script", [ppo, fpo, dppo])
 def test_a_rollout_on_tensors_reads_the_device_once(script):
-    args = script.Args("user_envs:Worlds", num_envs=2, num_steps=50)
+    args = script.Args(env="user_envs:Worlds", num_envs=2, num_steps=50)
     with make_envs(args) as envs:
         agent = script.Agent(envs.obs_size, envs.action_size, *[False] * (script is ppo), args)
         with HostReads() as reads:
@@ -196,7 +198,7 @@ def test_a_longer_time_limit_replaces_a_tasks_own(env, limit, fast_path):
     if env == "PushT":
         pytest.importorskip("gym_pusht", reason="needs the pusht extra")
     kwargs = {"max_episode_steps": limit}
-    args = ppo.Args(env, kwargs, num_envs=1, env_workers=1, fast_path=fast_path)
+    args = ppo.Args(env=env, env_kwargs=kwargs, num_envs=1, env_workers=1, fast_path=fast_path)
     with make_envs(args) as envs:
         ends = [envs.step(torch.zeros(1, envs.action_size))["truncated"] for _ in range(limit)]
     assert [bool(x[0]) for x in ends] == [False] * (limit - 1) + [True]

@@ -23,7 +23,7 @@ class Function(nn.Module):
 
 
 def collect(env="Pendulum", **settings):
-    args = dppo.Args(env, **{"num_envs": 3, "num_steps": 8, "minibatch_size": 6, **settings})
+    args = dppo.Args(env=env, **{"num_envs": 3, "num_steps": 8, "minibatch_size": 6, **settings})
     args.replan = args.replan or args.horizon
     with make_envs(args) as envs:
         agent = dppo.Agent(envs.obs_size, envs.action_size, args)

@@ -25,8 +25,7 @@ from helpers import (
 
 from algos import grpo_llm as grpo
 from shared.errors import UserError
-from shared.remote.sockets import dial, parse_address
-from shared.remote.wire import pack, unpack
+from shared.remote.wire import dial, pack, parse_address, unpack
 
 BROWSER = "failing_tasks:Browser"
 SIZES = ["--prompts", 2, "--group-size", 2, "--eval-episodes", 2, "--threads", 1]

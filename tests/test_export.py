@@ -12,8 +12,7 @@ from helpers import last_json, rows, run_main, same_weights
 from algos import dppo, fpo, ppo_pixels
 from algos import ppo_mujoco as ppo
 from shared.errors import UserError
-from shared.make_envs import EVAL_SEED_OFFSET
-from shared.vector_env import first_seeds
+from shared.vector_env import EVAL_SEED_OFFSET, first_seeds
 
 SIZES = ["--num-envs", 2, "--num-steps", 32, "--minibatch-size", 32, "--total-steps", 64 * 6]
 SIZES += ["--eval-episodes", 2, "--env-workers", 1]

@@ -25,7 +25,7 @@ class Oracle(nn.Module):
 
 
 def collect(env="Pendulum", **settings):
-    args = fpo.Args(env, **{"num_envs": 3, "num_steps": 8, "minibatch_size": 6, **settings})
+    args = fpo.Args(env=env, **{"num_envs": 3, "num_steps": 8, "minibatch_size": 6, **settings})
     args.replan = args.replan or args.horizon
     with make_envs(args) as envs:
         agent = fpo.Agent(envs.obs_size, envs.action_size, args)

@@ -16,6 +16,7 @@ from helpers import ENVIRON, finish, start_module
 from envs import libero
 from envs.hosted import Hosted
 from shared.errors import UserError
+from shared.simulators.gym_envs import Recipe
 
 needs_libero = pytest.mark.skipif(
     not importlib.util.find_spec("libero"), reason="needs pip install --no-deps hf-libero"
@@ -78,7 +79,7 @@ def test_missing_assets_are_named_and_nothing_is_asked(tmp_path):
     ("suite", "limit"), [("spatial", 280), ("object", 280), ("goal", 300), ("10", 520), ("90", 400)]
 )
 def test_an_episode_as_the_trainer_gets_it(home, suite, limit):
-    envs = Hosted(f"libero_{suite}", {"task": 8, "size": 4}, 1, False)
+    envs = Hosted(Recipe(f"libero_{suite}", {"task": 8, "size": 4}), 1, False)
     envs.reset([0])
     env, seen = envs.envs[0].unwrapped, envs.observation()
     assert env.sim.calls == ["seed", "reset", "state", *[[0, 0, 0, 0, 0, 0, -1]] * 10]

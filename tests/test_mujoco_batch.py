@@ -29,7 +29,7 @@ def test_parity_with_gymnasium(name, kwargs, steps):
     space, episodes = theirs[0].action_space, np.zeros(len(seeds))
     for _ in range(steps):
         actions = rng.uniform(space.low, space.high, (len(seeds), *space.shape)).astype(np.float32)
-        next_obs, reward, terminated, truncated, _, obs = ours.step(
+        next_obs, reward, terminated, truncated, _, obs, *_ = ours.step(
             actions, np.zeros(len(actions), bool)
         )
         for i, env in enumerate(theirs):

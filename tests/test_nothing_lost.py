@@ -36,7 +36,7 @@ from algos import grpo_llm as grpo
 from algos import ppo_mujoco as ppo
 from shared.config import RunFlags
 from shared.errors import UserError
-from shared.remote.sockets import dial
+from shared.remote.wire import dial
 from shared.run import Run
 
 SIZES = ["--num-envs", 4, "--num-steps", 8, "--minibatch-size", 16]
@@ -311,7 +311,7 @@ def test_a_mistyped_value_in_the_config_is_named(change):
 def test_a_listener_serves_again_after_running_out_of_descriptors():
     code = """
         import resource, sys
-        from shared.remote.sockets import Listener
+        from shared.remote.wire import Listener
         listener = Listener(lambda connection: connection.send("here"), "127.0.0.1", 0)
         resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24))
         print(listener.port, flush=True)

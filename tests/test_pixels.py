@@ -41,7 +41,9 @@ def test_channels_come_first(shape, expected):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_stored_frames_give_back_the_stacks_that_were_acted_on(stack, workers):
     settings = {"num_envs": 2, "num_steps": 7, "frame_stack": stack, "env_workers": workers}
-    args = ppo_pixels.Args("user_envs:Spot", {"steps": 5, "with_state": True}, **settings)
+    args = ppo_pixels.Args(
+        env="user_envs:Spot", env_kwargs={"steps": 5, "with_state": True}, **settings
+    )
     with PixelEnvs(args, CPU) as envs:
         agent, seen, step = ppo_pixels.Agent(envs, args), [], envs.step
         envs.step = lambda action: seen.append(envs.obs["images/eye"]) or step(action)
@@ -63,7 +65,7 @@ def test_a_time_limit_is_bootstrapped_from_the_final_stack():
             return torch.zeros(2, 2), obs["images/obs"][:, -3:].flatten(1).amin(1).float()
 
     settings = {"num_envs": 2, "num_steps": 6, "env_workers": 1, "gamma": 0.5, "gae_lambda": 0}
-    args = ppo_pixels.Args("user_envs:Spot", {"steps": 3}, **settings)
+    args = ppo_pixels.Args(env="user_envs:Spot", env_kwargs={"steps": 3}, **settings)
     with PixelEnvs(args, CPU) as envs:
         batch, _ = ppo_pixels.rollout(Brightness(envs, args), envs, args, CPU)
     target = ppo_pixels.add_advantages(batch | {"reward": torch.ones(6, 2)}, args)["target"]

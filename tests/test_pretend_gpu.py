@@ -76,7 +76,7 @@ def test_a_decoding_step_reads_the_device_once(gpu):
 def test_a_control_step_reads_the_device_only_for_an_environment_on_the_host(gpu, env, per_step):
     reads = []
     for steps in (8, 24):
-        args = ppo_mujoco.Args(env, num_envs=2, num_steps=steps)
+        args = ppo_mujoco.Args(env=env, num_envs=2, num_steps=steps)
         with ppo_mujoco.make_envs(args) as envs:
             agent, gpu.reads = (
                 ppo_mujoco.Agent(envs.obs_size, envs.action_size, False, args).to(GPU),

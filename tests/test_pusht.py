@@ -44,10 +44,10 @@ def test_whole_episodes_of_the_batch_are_gym_pushts():
         for i in np.flatnonzero(~paused):
             states[i], score, terminated, truncated, info = singles[i].step(targets[i])
             best[i], obs = max(best[i], score), step.obs
-            assert batch.info[i, 0] == pytest.approx(info["coverage"], abs=1e-6)
+            assert step.info[i, 0] == pytest.approx(info["coverage"], abs=1e-6)
             assert (step.terminated[i], step.truncated[i]) == (terminated, truncated)
             if truncated:
-                assert batch.info[i, 1] == pytest.approx(best[i], abs=1e-6)
+                assert step.info[i, 1] == pytest.approx(best[i], abs=1e-6)
                 states[i], endings = singles[i].reset()[0], endings + 1
     assert endings == 3 and best.max() > 0.1 and np.abs(starts - states).min() > 0
 

@@ -25,6 +25,7 @@ from helpers import (
     start,
     start_module,
     until,
+    untimed,
     wait_for_rows,
     without,
 )
@@ -39,7 +40,7 @@ from envs import client
 from shared.cli import parse_args
 from shared.errors import UserError
 from shared.make_envs import make_envs
-from shared.remote import sockets
+from shared.remote import wire
 
 CPU = torch.device("cpu")
 SIZES = ["--num-envs", 4, "--num-steps", 8, "--minibatch-size", 16]
@@ -91,8 +92,7 @@ def test_a_remote_run_ends_with_the_weights_of_a_local_one(script, env, flags, p
     clients = [our_client(port, env, num_envs=3, fast_path=fast) for fast in (True, False)]
     run_main(script, *remote(port, *flags), "--run-dir", "remote")
     assert [c.result(30) for c in clients] == [None, None] and same_weights("local", "remote")
-    for ours, theirs in zip(rows("remote"), rows("local"), strict=True):
-        del theirs["seconds"], theirs["charts/SPS"]
+    for ours, theirs in zip(untimed("remote"), untimed("local"), strict=True):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-5)
         assert ours["remote/lost_decisions"] == 0
 
@@ -241,7 +241,7 @@ def edit(**changes):
     ],
 )
 def test_a_lost_step_is_left_out_and_the_trajectory_is_cut(fault, count, port, monkeypatch):
-    monkeypatch.setitem(sockets.SETTINGS, "max_size", 4096)
+    monkeypatch.setitem(wire.SETTINGS, "max_size", 4096)
     steady = background(plugrl_client.run, port, first_index=0)
 
     def tamper(message, number):  # the third feedback, which took t from 2 to 3
@@ -372,7 +372,7 @@ def test_surplus_mismatched_and_silent_clients_disturb_nobody(port, capsys):
         making = background(make_envs, remote_args(ppo, port, "--num-envs", 2))
         until(lambda: "Connected" in capsys.readouterr().out)
         time.sleep(0.5)
-        sockets.dial(stack, "127.0.0.1", port, "")
+        wire.dial(stack, "127.0.0.1", port, "")
         assert "it runs Pendulum-v1" in str(our_client(port, "Pendulum").exception(30))
         assert plugrl_client.run(port) == [STOP] and "action_size" in capsys.readouterr().err
         second = our_client(port)
@@ -400,14 +400,14 @@ def test_only_loopback_goes_without_a_key(monkeypatch):
     with pytest.raises(UserError, match="needs a shared key"):
         run_main(ppo, "--env", "remote", "--host", "0.0.0.0")
     with ExitStack() as stack:
-        free = sockets.Listener(lambda link: link.send(b"hello"), "127.0.0.1", 0)
+        free = wire.Listener(lambda link: link.send(b"hello"), "127.0.0.1", 0)
         monkeypatch.setenv("PLAINRL_KEY", "secret")
-        keyed = sockets.Listener(lambda link: link.send(b"hello"), "127.0.0.1", 0)
+        keyed = wire.Listener(lambda link: link.send(b"hello"), "127.0.0.1", 0)
         stack.callback(free.close), stack.callback(keyed.close)
-        assert sockets.dial(stack, "127.0.0.1", keyed.port, "secret").recv(30) == b"hello"
+        assert wire.dial(stack, "127.0.0.1", keyed.port, "secret").recv(30) == b"hello"
         for key in ("", "secre"):
             with pytest.raises(UserError, match="refuses the key"):
-                sockets.dial(stack, "127.0.0.1", keyed.port, key)
+                wire.dial(stack, "127.0.0.1", keyed.port, key)
         with pytest.raises(InvalidStatus):
             stack.enter_context(connect(f"ws://{free.address}", origin="null", proxy=None))
         with pytest.raises(UserError, match="Cannot listen"):
@@ -443,7 +443,7 @@ def test_our_client_ends_quietly_when_a_server_closes_normally():
         link.recv(30)
         link.close(1000)
 
-    server = sockets.Listener(serve, "127.0.0.1", 0)
+    server = wire.Listener(serve, "127.0.0.1", 0)
     try:
         assert our_client(server.port).result(30) is None
     finally:

@@ -28,9 +28,9 @@ from torch.testing import assert_close
 from algos import dppo, fpo
 from algos import ppo_mujoco as ppo
 from envs import client
-from shared import gym_envs
 from shared.errors import UserError
 from shared.make_envs import make_envs
+from shared.simulators import gym_envs
 
 SIZES = ["--num-envs", 4, "--num-steps", 12, "--minibatch-size", 16, "--total-steps", 48 * 3]
 routes = pytest.mark.parametrize("route", ["here", "workers", "client"])
@@ -69,7 +69,7 @@ def test_a_changed_hopper_is_what_is_trained_on_and_scored(how, monkeypatch, cap
 def test_an_edited_attribute_of_hopper_reaches_the_fast_path():
     env = gym.make("Hopper-v5")
     env.unwrapped._healthy_reward = 50.0
-    batch = gym_envs.batched_mujoco(env, 1, 1)
+    batch = gym_envs.batched_version(env, 1, 1)
     batch.reset([0])
     assert batch.step(np.zeros((1, 3)), np.array([False])).reward[0] == pytest.approx(50, abs=0.5)
 
@@ -128,7 +128,7 @@ def test_info_reaches_the_rollout_and_the_logs(route, script, monkeypatch, capsy
     flags = ["--info-keys", "cost", "bonus", "cots", *["--horizon", 2] * (script is fpo)]
     row = train("user_envs:Costly", *flags, route=route, script=script)[0]
     assert (row["info/cost"], row["info/bonus"]) == (2, 7) and "info/cots" not in row
-    assert "has had info/cots" in capsys.readouterr().out
+    assert "has had info/cots" in capsys.readouterr().err
     cost, bonus = ([1, 2, 3], [0, 0, 7]) if script is ppo else ([3, 3, 3], [0, 7, 0])
     assert batches[0]["info/cost"][:3, 0].tolist() == cost
     assert batches[0]["info/bonus"][:3, 0].tolist() == bonus
@@ -180,7 +180,7 @@ def test_mistakes_are_named(env, flags, message):
 
 def test_flow_policies_refuse_multi_discrete_actions():
     with pytest.raises(UserError, match="needs a Box"):
-        make_envs(dppo.Args("user_envs:Switches", num_envs=1), continuous=True)
+        make_envs(dppo.Args(env="user_envs:Switches", num_envs=1), continuous=True)
 
 
 @pytest.mark.parametrize("killed", [False, True])

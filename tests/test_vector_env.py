@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 from algos.ppo_mujoco import Args
 from shared.errors import UserError
-from shared.gym_envs import find_env_id
 from shared.make_envs import make_envs
-from shared.spaces import ActionMap
+from shared.simulators.gym_envs import find_env_id
+from shared.simulators.spaces import ActionMap
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,9 @@ def test_integer_actions():
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_no_filler_steps_and_final_observations_survive(workers, ending):
-    args = Args("toy_envs:Counter", {"ending": ending}, num_envs=3, env_workers=workers)
+    args = Args(
+        env="toy_envs:Counter", env_kwargs={"ending": ending}, num_envs=3, env_workers=workers
+    )
     with make_envs(args) as envs:
         seen = [(envs.obs, envs.step(np.zeros((3, 2)))) for _ in range(9)]
         stats = envs.episode_stats()
@@ -53,6 +55,7 @@ def test_no_filler_steps_and_final_observations_survive(workers, ending):
     assert [step["reward"][2] for _, step in seen] == [1] * 9
     assert [step[ending][2] for _, step in seen] == [False, False, True] * 3
     assert [step["first"][2] for _, step in seen] == [True, False, False] * 3
+    assert stats.pop("time/environments") > 0 and stats.pop("time/acting") > 0
     assert stats == {
         "charts/episodes": 9,
         "charts/episodic_return": 3,
@@ -76,13 +79,15 @@ def test_all_three_routes_give_the_same_steps(capsys):
 
 
 def test_another_model_file_takes_gymnasiums_route(capsys):
-    with make_envs(Args("Walker2d", {"xml_file": "walker2d.xml"}, num_envs=1)):
+    with make_envs(Args(env="Walker2d", env_kwargs={"xml_file": "walker2d.xml"}, num_envs=1)):
         assert "does not take xml_file" in capsys.readouterr().out
 
 
 def test_every_environment_of_every_seed_starts_differently():
     def starts(seed, **settings):
-        with make_envs(Args("Pendulum", seed=seed, num_envs=4, env_workers=1, **settings)) as envs:
+        with make_envs(
+            Args(env="Pendulum", seed=seed, num_envs=4, env_workers=1, **settings)
+        ) as envs:
             return {obs.tobytes() for obs in envs.obs}
 
     assert starts(1) == starts(1)
@@ -90,26 +95,28 @@ def test_every_environment_of_every_seed_starts_differently():
 
 
 def test_discrete_observations_become_one_hot():
-    with make_envs(Args("FrozenLake", num_envs=2, env_workers=1)) as envs:
+    with make_envs(Args(env="FrozenLake", num_envs=2, env_workers=1)) as envs:
         np.testing.assert_array_equal(envs.obs, np.eye(16)[[0, 0]])
 
 
 @pytest.mark.parametrize(("part", "name"), [("observation", "Text"), ("action", "Text")])
 def test_unsupported_spaces_are_refused_by_name(part, name):
     with pytest.raises(UserError, match=f"space {name} is not supported"):
-        make_envs(Args("toy_envs:Spaces", {part: True}))
+        make_envs(Args(env="toy_envs:Spaces", env_kwargs={part: True}))
 
 
 def test_evaluation_cuts_an_endless_episode():
     assert gym.spec(find_env_id("CliffWalking")).max_episode_steps is None
-    with make_envs(Args("CliffWalking", eval=True)) as envs:
+    with make_envs(Args(env="CliffWalking", eval=True)) as envs:
         assert [envs.step(np.array([0]))["truncated"][0] for _ in range(10_000)][-1]
 
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_a_chunk_stops_where_its_episode_ends(workers, ending):
-    args = Args("toy_envs:Counter", {"ending": ending}, num_envs=2, env_workers=workers)
+    args = Args(
+        env="toy_envs:Counter", env_kwargs={"ending": ending}, num_envs=2, env_workers=workers
+    )
     with make_envs(args) as envs:
         envs.step(np.zeros((2, 2)), paused=np.array([True, False]))  # the second is a step ahead
         chunk = envs.step_chunk(np.zeros((2, 4, 2)))
@@ -124,7 +131,13 @@ def test_a_chunk_stops_where_its_episode_ends(workers, ending):
 def test_chunks_are_the_same_on_the_fast_path(env):
     outcomes = []
     for fast_path in (True, False):
-        args = Args(env, {"max_episode_steps": 23}, num_envs=3, env_workers=1, fast_path=fast_path)
+        args = Args(
+            env=env,
+            env_kwargs={"max_episode_steps": 23},
+            num_envs=3,
+            env_workers=1,
+            fast_path=fast_path,
+        )
         with make_envs(args) as envs:
             envs.step(np.zeros((3, envs.action_size)), paused=np.array([True, False, False]))
             chunks = np.random.default_rng(0).normal(size=(14, 3, 4, envs.action_size))

@@ -13,11 +13,10 @@ from shared.buffers import Batch
 from shared.errors import require
 from shared.flags import Adjustable, Count, Movable, is_remote
 from shared.hardware import compute_dtype
-from shared.make_envs import EVAL_SEED_OFFSET, EnvFlags
+from shared.make_envs import EnvFlags, remote_envs
 from shared.pi05 import files
 from shared.pi05.model import Backbone, Expert
 from shared.remote.plugrl import Observation
-from shared.remote.remote_env import RemoteEnv
 from shared.run import Run, RunPart
 from shared.storage.checkpoints import peek
 
@@ -103,8 +102,7 @@ class Robots(RunPart):
 
     def __init__(self, args: Pi05Flags, model: Pi05) -> None:
         self.model, self.replan = model, args.replan
-        seed = args.seed + EVAL_SEED_OFFSET if args.eval else args.seed
-        self.remote = RemoteEnv(args, seed, pixels=True)
+        self.remote = remote_envs(args, args.replan, pixels=True)
         self.action_size = self.remote.action_size
         try:
             self.cameras = self.check(args.cameras)

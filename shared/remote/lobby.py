@@ -1,7 +1,6 @@
 """Who may join a run: greeting clients, giving them the vacant slots, and sending them away."""
 
 import re
-import sys
 import threading
 import time
 import uuid
@@ -10,16 +9,14 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import ServerConnection
 
-from shared.errors import printable
-from shared.make_envs import EnvChoice
+from shared.errors import say, warn
 from shared.remote import plugrl
 from shared.remote.plugrl import Layout, Observation
-from shared.remote.sockets import Listener, address
-from shared.remote.wire import MAX_BYTES, BadMessage, pack, unpack
+from shared.remote.wire import MAX_BYTES, BadMessage, Listener, address, pack, unpack
+from shared.vector_env import Simulator
 
 FAULTS = (BadMessage, ConnectionClosed, TimeoutError)  # all that a client can do to us
 
@@ -37,10 +34,6 @@ def verdict(error: Exception) -> tuple[str, str, tuple[int, str]]:
             return "bad_messages", f"a message was over {MAX_BYTES // 2**20} MiB", plugrl.RESYNC
         return "disconnects", "it disconnected", plugrl.RESYNC
     return "bad_messages", str(error), plugrl.RESYNC
-
-
-def say(text: str) -> None:
-    tqdm.write(printable(text), file=sys.stderr)
 
 
 class Client:
@@ -92,17 +85,22 @@ class Client:
         self.dismissed.set()
 
 
-class Lobby:
-    """Clients are greeted on their own threads, so a silent or slow one holds nobody up."""
+class Lobby(Simulator):
+    """Clients are greeted on their own threads, so a silent or slow one holds nobody up.
+
+    It stands where a simulator would, but RemoteEnv steps its clients itself.
+    """
 
     def __init__(
         self,
-        args: EnvChoice,
+        address: tuple[str, int],
+        timeout: float,
         seeds: list[int],
         metadata: dict[str, Any],
         describe: Callable[[dict[str, Any]], Layout],
     ) -> None:
-        self.args, self.seeds, self.describe = args, seeds, describe
+        self.timeout, self.describe = timeout, describe
+        self.seeds, self.num_envs = seeds, len(seeds)
         self.metadata = metadata | {"trainer_id": uuid.uuid4().hex}
         self.changed = threading.Condition()  # guards all that follows
         self.vacant = list(range(len(seeds)))
@@ -110,7 +108,7 @@ class Lobby:
         self.present: dict[Client, threading.Thread] = {}
         self.layout: Layout | None = None
         self.full_turns, self.open = 0, True
-        self.listener = Listener(self.attend, args.host, args.port)
+        self.listener = Listener(self.attend, *address)
 
     def attend(self, socket: ServerConnection) -> None:
         with suppress(OSError):  # it may be gone already
@@ -121,11 +119,11 @@ class Lobby:
                 self.greet(client)
             except Unwanted as reason:
                 if self.open:
-                    say(f"Turned away the client at {client.name}: {reason}.")
+                    warn(f"Turned away the client at {client.name}: {reason}.")
                 self.release(client, client.farewell)
             except FAULTS as error:
                 _, why, farewell = verdict(error)
-                say(f"The client at {client.name} did not join: {why}.")
+                warn(f"The client at {client.name} did not join: {why}.")
                 self.release(client, farewell)
                 time.sleep(0.2)  # some clients come straight back, to make the same mistake
             client.dismissed.wait()
@@ -164,7 +162,7 @@ class Lobby:
 
     def first_message(self, client: Client) -> dict[str, Any]:
         """Slots that a silent client holds must come free in time for another to take them."""
-        deadline = time.monotonic() + self.args.env_timeout
+        deadline = time.monotonic() + self.timeout
         while self.open and not (client.slots and time.monotonic() > deadline):
             with suppress(TimeoutError):
                 return unpack(client.socket.recv(0.2))
@@ -178,11 +176,11 @@ class Lobby:
         with self.changed:
             turns, needed = self.full_turns, count if exact else 1
             while self.open and len(self.vacant) < needed:
-                hopeless = needed > len(self.seeds) or (self.vacant and not turns)
+                hopeless = needed > self.num_envs or (self.vacant and not turns)
                 if hopeless or self.full_turns > turns + 1:
                     raise Unwanted(
                         f"it brings {count}, and {len(self.vacant)} of the run's "
-                        f"{len(self.seeds)} environments are still wanted"
+                        f"{self.num_envs} environments are still wanted"
                     )
                 self.changed.wait()
             if not self.open:
@@ -206,6 +204,18 @@ class Lobby:
                 return []
             clients, self.ready = self.ready, []
             return clients
+
+    def admit_all(self) -> list[Client]:
+        """The run's first clients, however long they take."""
+        while True:
+            here = self.count_ready()
+            say(
+                f"Waiting on {self.listener.address}: {here} of {self.num_envs} environments are "
+                "here. To bring them: python -m envs.client --env NAME "
+                f"--num-envs {self.num_envs - here} --port {self.listener.port}"
+            )
+            if clients := self.admit(self.num_envs, 30):
+                return clients
 
     def count_ready(self) -> int:
         return sum(len(client.slots) for client in self.ready)

@@ -2,23 +2,19 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from shared.errors import EnvironmentsGone, UserError, require
-from shared.make_envs import EnvFlags
+from shared.errors import EnvironmentsGone, UserError, require, say, warn
 from shared.remote import plugrl
-from shared.remote.lobby import FAULTS, Client, Lobby, Unwanted, say, verdict
+from shared.remote.lobby import FAULTS, Client, Lobby, Unwanted, verdict
 from shared.remote.plugrl import Layout, Observation
 from shared.remote.wire import expect, field
 from shared.run import Run, RunPart
-from shared.spaces import ActionMap
-from shared.storage.checkpoints import CHECKPOINT, check_unused, load_checkpoint
-from shared.storage.resuming import open_config
-from shared.vector_env import VectorEnv, first_seeds
+from shared.simulators.spaces import ActionMap
+from shared.vector_env import VectorEnv
 
 OPTIONS = ("action_size", "action_low", "action_high", "action_choices", "state_keys")
 COUNTS = ("disconnects", "timeouts", "bad_messages", "lost_decisions")
@@ -52,62 +48,54 @@ def described_spaces(options: dict[str, Any]) -> tuple[list[str], dict[str, Any]
     return keys, {"low": low, "high": high}
 
 
-def resumed_step(args: EnvFlags) -> int:
-    """Seeds go out before the run is opened, and a resumed run's depend on its step."""
-    folder = str(args.run_dir)
-    if not (args.resume and Path(folder, CHECKPOINT).exists()):
-        return 0
-    state = load_checkpoint(Path(folder), open_config(folder)["run_id"])["state"]
-    return state["envs"]["steps"] if "envs" in state else 0
-
-
 class RemoteEnv(VectorEnv, RunPart):
     """Each step is one round trip to all clients, whatever the length of the chunk.
 
     If a client is lost, its rows of that step are not `valid`. Its replacement makes the step up
     in the next call, while the others stand still and their rows are not valid.
-    Nor are those of a ragged client's environments that are in mid-chunk: see shared/gaps.py.
+    Nor are those of a ragged client's environments that are in mid-chunk.
     `seen` holds the images and text that go with `obs`, and `reached` those of `next_obs`.
     """
 
-    def __init__(self, args: EnvFlags, seed: int, pixels: bool = False) -> None:
-        """With `pixels`, `obs` holds the states alone, and --eval too sends whole chunks."""
-        require(
-            not vars(args).get("video"), "--video needs the environment here. Name it in --env."
-        )
-        self.args, self.pixels, count = args, pixels, 1 if args.eval else args.num_envs
-        self.replan = 1 if args.eval and not pixels else getattr(args, "replan", 1)
+    def __init__(
+        self,
+        *,
+        address: tuple[str, int],
+        timeout: float,
+        client_wait: float,
+        options: dict[str, Any],
+        seeds: list[int],
+        replan: int,
+        info_keys: Sequence[str],
+        pixels: bool,
+        scoring: bool,
+    ) -> None:
+        self.client_wait, self.replan, self.pixels = client_wait, replan, pixels
         self.asked_to_stop: Callable[[], int] = lambda: 0  # until a Run takes the signals over
-        self.state_keys, self.actions = described_spaces(args.env_kwargs)
+        self.state_keys, self.actions = described_spaces(options)
         metadata = {"protocol_version": 1, "server": "plainrl", "features": []}
-        metadata |= {"action_horizon": self.replan, "replan": self.replan}
-        self.info_keys = getattr(args, "info_keys", ())
-        if self.info_keys:
-            metadata["info_keys"] = list(self.info_keys)
+        metadata |= {"action_horizon": replan, "replan": replan, "info_keys": list(info_keys)}
         if "low" in self.actions:
             metadata["action_dim"] = self.actions["low"].size
-        if args.run_dir and not (args.resume or args.eval):  # before any client comes in vain
-            check_unused(Path(args.run_dir))
-        seeds = first_seeds(seed, resumed_step(args), count)
-        lobby = Lobby(args, seeds, metadata, self.describe)
+        self.lobby = Lobby(address, timeout, seeds, metadata, self.describe)
         try:
-            self.clients: list[Client] = []
-            while not self.clients:
-                print(
-                    f"Waiting on {lobby.listener.address}: {lobby.count_ready()} of {count} "
-                    f"environments are here. To bring them: python -m envs.client --env NAME "
-                    f"--num-envs {count - lobby.count_ready()} --port {lobby.listener.port}",
-                    flush=True,
-                )
-                self.clients = lobby.admit(count, 30)
+            self.clients = self.lobby.admit_all()
         except BaseException:
-            lobby.close()
+            self.lobby.close()
             raise
-        assert lobby.layout
-        self.lobby, self.layout, self.version = lobby, lobby.layout, lobby.layout.version
-        action_map = ActionMap(**self.layout.actions)
-        super().__init__(lobby, self.layout.env, self.layout.obs_size, action_map, count, seed)
-        print(f"{self.name} x {count}: in {len(self.clients)} remote client(s)", flush=True)
+        assert self.lobby.layout
+        self.layout = self.lobby.layout
+        super().__init__(
+            simulator=self.lobby,
+            name=self.layout.env,
+            seed=0,  # the lobby has dealt the seeds out
+            obs_size=self.layout.obs_size,
+            action_map=ActionMap(**self.layout.actions),
+            version=self.layout.version,
+            info_keys=info_keys,
+            scoring=scoring,
+        )
+        say(f"{self.name} x {self.num_envs}: in {len(self.clients)} remote client(s)")
 
     def describe(self, infer: dict[str, Any]) -> Layout:
         layout = plugrl.read_layout(infer, self.state_keys, self.actions)
@@ -148,9 +136,11 @@ class RemoteEnv(VectorEnv, RunPart):
         return step
 
     def step_chunk(self, chunks: Any) -> dict[str, np.ndarray]:
-        chunks = chunks if isinstance(chunks, np.ndarray) else chunks.cpu().numpy()
-        require(np.isfinite(chunks).all(), "The policy chose a NaN action. Try a lower --lr.")
-        plan = np.stack([self.action_map(actions) for actions in chunks.swapaxes(0, 1)])
+        with self.decision(chunks) as chunks:
+            return self.exchange(np.stack([self.action_map(x) for x in chunks.swapaxes(0, 1)]))
+
+    def exchange(self, plan: np.ndarray) -> dict[str, np.ndarray]:
+        """Send [R, N, ...] actions out, and gather what came of them."""
         moving = [c for c in self.clients if self.behind[c.slots[0]]] or list(self.clients)
         self.lag = self.lag + 1
         for client in moving:
@@ -162,7 +152,7 @@ class RemoteEnv(VectorEnv, RunPart):
         self.reached = {key: values.copy() for key, values in self.seen.items()}
         step: dict[str, Any] = {name: np.zeros(self.num_envs, x) for name, x in COLUMNS.items()}
         step["info"], step["info_steps"] = np.zeros((2, self.num_envs, len(self.info_keys)))
-        deadline = time.monotonic() + self.args.env_timeout
+        deadline = time.monotonic() + self.lobby.timeout
         gone = [client for client in moving if not self.hear(client, step, deadline)]
 
         # One replacement may take over from several clients, so all must owe a step or none.
@@ -217,7 +207,7 @@ class RemoteEnv(VectorEnv, RunPart):
         except FAULTS as error:
             count, why, farewell = verdict(error)
             self.counts[count] += 1
-            say(
+            warn(
                 f"Lost the client at {client.name}, with {len(client.slots)} environment(s): {why}."
             )
             self.lobby.release(client, farewell)
@@ -226,7 +216,7 @@ class RemoteEnv(VectorEnv, RunPart):
 
     def replace(self, gone: list[Client]) -> None:
         """The clock runs until a step succeeds, so clients that only ever fail cannot hold it."""
-        wait, count = self.args.client_wait, sum(len(client.slots) for client in gone)
+        wait, count = self.client_wait, sum(len(client.slots) for client in gone)
         self.give_up_at = self.give_up_at or time.monotonic() + wait
         arrivals: list[Client] = []
         while not arrivals:
@@ -250,10 +240,7 @@ class RemoteEnv(VectorEnv, RunPart):
 
     def episode_stats(self) -> dict[str, float]:
         counts = {f"remote/{name}": self.counts.pop(name, 0) for name in COUNTS}
-        return super().episode_stats() | ({} if self.args.eval else counts)
+        return super().episode_stats() | ({} if self.scoring else counts)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.check_name(state["name"])
-        self.check_version({"envs": state})
-        self.steps = state["steps"]
-        self.last_returns.extend(state["last_returns"])
+    def resume_episodes(self, state: dict[str, Any]) -> None:
+        """The clients have begun new ones already."""

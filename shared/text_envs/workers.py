@@ -19,7 +19,7 @@ from websockets.exceptions import ConnectionClosed
 from shared.errors import UserError, printable, require, say, warn
 from shared.flags import flag
 from shared.processes import Child, ChildDied
-from shared.remote import sockets
+from shared.remote import wire
 from shared.remote.wire import MAX_BYTES, BadMessage, array, expect, field, pack, unpack
 from shared.storage.secrets import without_secrets
 from shared.text_envs.contract import (
@@ -63,8 +63,8 @@ def write_outcome(outcome: Outcome) -> dict[str, Any]:
 
 def start_worker() -> Child:
     """It may run a model's code, so it is not told the key."""
-    sockets.raise_open_file_limit()
-    environ = {name: x for name, x in os.environ.items() if name != sockets.KEY_VARIABLE}
+    wire.raise_open_file_limit()
+    environ = {name: x for name, x in os.environ.items() if name != wire.KEY_VARIABLE}
     return Child(Worker, environ=environ)
 
 
@@ -150,13 +150,13 @@ class ServerEnv(WorkerEnv):
     """A connection of its own. When that ends, the server kills the worker."""
 
     def __init__(self, place: tuple[str, int], first_greeting: dict | None = None) -> None:
-        self.place, self.name, self.first_greeting = place, sockets.address(*place), first_greeting
+        self.place, self.name, self.first_greeting = place, wire.address(*place), first_greeting
         self.stack = ExitStack()
         self.connection: Any = None
 
     def connect(self) -> dict[str, Any]:
         """Returns the server's greeting: its catalogue, and its number of workers."""
-        self.connection = sockets.dial(self.stack, *self.place, sockets.shared_key())
+        self.connection = wire.dial(self.stack, *self.place, wire.shared_key())
         greeting = unpack(self.connection.recv(10))
         expect(greeting.get("greeting") == GREETING, "it is not this version of envs.serve")
         for name in SETTINGS:
@@ -195,7 +195,7 @@ class ServerEnv(WorkerEnv):
 
 def greet_servers(addresses: list[str], seconds: float) -> dict[tuple[str, int], dict[str, Any]]:
     """The greetings of those that answer within `seconds`."""
-    places = [sockets.parse_address(x) for word in addresses for x in word.split(",")]
+    places = [wire.parse_address(x) for word in addresses for x in word.split(",")]
     greetings: dict[tuple[str, int], dict[str, Any]] = {}
 
     def try_the_silent() -> str:
@@ -205,7 +205,7 @@ def greet_servers(addresses: list[str], seconds: float) -> dict[tuple[str, int],
                     greetings[place] = server.connect()
             except BadMessage as error:
                 raise UserError(f"--env-servers {server.name}: {error}.") from error
-        return ", ".join(sockets.address(*place) for place in places if place not in greetings)
+        return ", ".join(wire.address(*place) for place in places if place not in greetings)
 
     deadline = time.monotonic() + seconds
     if silent := try_the_silent():
@@ -227,7 +227,7 @@ def share_servers(
     offers: dict[str, list[tuple[Host, str]]] = {}  # for each --env: who has it, with what options
     dealt = 0  # workers, which go to the ranks in turn
     for place, greeting in greetings.items():
-        server, options = sockets.address(*place), json.loads(greeting["options"])
+        server, options = wire.address(*place), json.loads(greeting["options"])
         for key, value in without_secrets(args.env_kwargs).items():
             require(
                 key in options and options[key] == value,

@@ -110,9 +110,5 @@ class WarpPhysics:
         forces = [self.mjw.rne_postconstraint] if self.fills_cfrc_ext else []
         self.run(frames, *[self.mjw.step] * frames, *forces)
 
-    def snapshot(self) -> dict[str, Any]:
-        """A resumed run starts its episodes afresh."""
-        return {}
-
     def restore(self, _: dict[str, Any]) -> bool:
-        return False
+        return False  # a resumed run starts its episodes afresh

@@ -1,0 +1,197 @@
+"""Between an environment's spaces and what a policy wants: flat observations, actions in [-1, 1].
+
+All of it takes NumPy arrays or torch tensors. Torch and Gymnasium are imported where they are
+used, since an env client may lack the one, and the trainer that it serves the other.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from shared.errors import UserError, require
+
+Path = tuple[str | int, ...]  # the keys that lead to a part of a nested observation
+
+
+def library(values: Any) -> Any:
+    """The module numpy or torch, whichever fits."""
+    if isinstance(values, np.ndarray):
+        return np
+    import torch
+
+    return torch
+
+
+def as_dtype(values: Any, dtype: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        return values.astype(dtype, copy=False)
+    return values.to(getattr(library(values), np.dtype(dtype).name))
+
+
+def on_device(values: Any, device: Any) -> Any:
+    """A tensor on that device, or if it is None a NumPy array."""
+    if device is None:
+        return values if isinstance(values, np.ndarray) else values.cpu().numpy()
+    import torch
+
+    return torch.as_tensor(values, device=device)
+
+
+def each(function: Callable[..., Any], *batches: Any) -> Any:
+    """Apply a function of arrays to batches that may be dicts of arrays, name by name."""
+    if isinstance(batches[0], dict):
+        return {name: function(*(batch[name] for batch in batches)) for name in batches[0]}
+    return function(*batches)
+
+
+def where(rows: Any, chosen: Any, other: Any) -> Any:
+    """Those rows of one batch, and the rest of the other."""
+    pick = library(rows).where
+    return each(lambda a, b: pick(rows.reshape(-1, *[1] * (b.ndim - 1)), a, b), chosen, other)
+
+
+# ---- Observations ----
+
+
+def leaves(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The parts of a space that are no Dict or Tuple, in the order in which they are flattened."""
+    inner = getattr(space, "spaces", None)
+    if not isinstance(inner, dict | tuple):
+        yield path, space
+        return
+    for key, part in inner.items() if isinstance(inner, dict) else enumerate(inner):
+        yield from leaves(part, (*path, key))
+
+
+def part_of(obs: Any, path: Path) -> Any:
+    return part_of(obs[path[0]], path[1:]) if path else obs
+
+
+def name_of(path: Path) -> str:
+    return "/".join(map(str, path)) or "obs"
+
+
+def is_image(space: Any) -> bool:
+    return space.dtype == np.uint8 and len(space.shape) in (2, 3, 4)
+
+
+def one_hot(values: Any, space: Any) -> Any:
+    """Of a Discrete or MultiDiscrete space: [N, parts] -> [N, options of all parts]"""
+    counts = np.ravel(space.nvec if space.shape else space.n).astype(int)
+    starts, xp = np.ravel(space.start).astype(int), library(values)
+    if xp is np:
+        hot = np.zeros((len(values), counts.sum()), np.float32)
+        hot[np.arange(len(values))[:, None], values - starts + counts.cumsum() - counts] = 1
+        return hot
+    parts = zip(values.T, starts.tolist(), counts.tolist(), strict=True)
+    return xp.cat([xp.nn.functional.one_hot(x - start, n) for x, start, n in parts], 1).float()
+
+
+class ObservationMap:
+    """Makes a batch of observations one float32 array. Discrete parts become one-hot.
+
+    If `structured`, it gives a dict instead, where a part is named as in "cameras/wrist", or "obs"
+    if it is the whole. An image keeps its shape and its bytes. Either way, text is left out.
+    """
+
+    def __init__(self, space: Any, structured: bool = False) -> None:
+        from gymnasium import spaces
+
+        numeric = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+        self.parts = {path: x for path, x in leaves(space) if isinstance(x, numeric)}
+        others = {path: type(x).__name__ for path, x in leaves(space) if path not in self.parts}
+        require(
+            self.parts,
+            f"Observation space {', '.join(others.values())} is not supported.\n"
+            "Wrap the environment to give Box, Discrete, MultiDiscrete or MultiBinary parts.",
+        )
+        self.left_out = [f"{name_of(path)} ({kind})" for path, kind in others.items()]
+        self.space, self.structured = space, structured
+        self.size = sum(map(spaces.flatdim, self.parts.values()))
+
+    def __call__(self, batch: dict[Path, Any]) -> Any:
+        """`batch` has an [N, ...] array for each of `parts`."""
+        if not self.structured:
+            return self.flatten(batch)
+        named = {}
+        for path, space in self.parts.items():
+            if is_image(space):
+                named[name_of(path)] = as_dtype(batch[path], np.uint8).reshape(-1, *space.shape)
+            else:
+                named[name_of(path)] = self.flatten({path: batch[path]})
+        return named
+
+    def flatten(self, batch: dict[Path, Any]) -> Any:
+        columns = []
+        for path, values in batch.items():
+            space, values = self.parts[path], values.reshape(len(values), -1)
+            if hasattr(space, "start"):  # Discrete or MultiDiscrete
+                values = one_hot(as_dtype(values, np.int64), space)
+            columns.append(as_dtype(values, np.float32))
+        return library(columns[0]).concatenate(columns, axis=1)
+
+
+# ---- Actions ----
+
+
+def action_limits(space: Any) -> dict[str, Any]:
+    """A Gymnasium action space as plain values, fit for ActionMap and for the wire."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Discrete):
+        return {"choices": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"choices": space.nvec, "start": space.start}
+    if isinstance(space, spaces.MultiBinary):
+        return {"choices": np.full(space.shape, 2), "start": np.zeros(space.shape, space.dtype)}
+    if isinstance(space, spaces.Box):
+        return {"low": space.low, "high": space.high}
+    raise UserError(
+        f"Action space {type(space).__name__} is not supported.\n"
+        "Wrap the environment to take Box, Discrete, MultiDiscrete or MultiBinary actions."
+    )
+
+
+class ActionMap:
+    """Turns a batch of the policy's actions into the environment's, leaving the input as it is.
+
+    Where a Box has both bounds, [-1, 1] is stretched over them. Every action is then clipped.
+    `choices` has the options of each part of a MultiDiscrete or MultiBinary action, or is empty.
+    """
+
+    def __init__(self, low: Any = None, high: Any = None, choices: Any = 0, start: Any = 0) -> None:
+        self.discrete, self.size, self.start = low is None, int(np.sum(choices)), start
+        self.choices: list[int] = np.ravel(choices).tolist() if np.ndim(choices) else []
+        self.shape, self.dtype = np.shape(start), np.asarray(start).dtype
+        self.bounded = False
+        if not self.discrete:
+            self.size, self.shape, self.dtype = low.size, low.shape, low.dtype
+            self.low, self.high = low.ravel(), high.ravel()
+            # Some environments write "no bound" as the largest float32.
+            bounds = np.array([self.low, self.high], np.float64)
+            has_both = (np.abs(bounds) < 1e30).all(axis=0)
+            self.bounded = bool(has_both.all())
+            low, high = np.where(has_both, bounds, [[-1.0], [1.0]])
+            self.centre, self.radius = (high + low) / 2, (high - low) / 2
+
+    @classmethod
+    def of(cls, space: Any) -> Self:
+        return cls(**action_limits(space))
+
+    def to(self, device: Any) -> Self:
+        """The same map for tensors on that device. An exported policy ends with one too."""
+        moved, dtype = copy.copy(self), np.int64 if self.discrete else np.float32
+        for name in ["start"] if self.discrete else ["centre", "radius", "low", "high"]:
+            setattr(moved, name, on_device(np.array(getattr(self, name), dtype), device))
+        return moved
+
+    def __call__(self, actions: Any) -> Any:
+        if self.discrete:
+            return as_dtype(actions.reshape(-1, *self.shape) + self.start, self.dtype)
+        xp = library(actions)
+        scaled = xp.minimum(xp.maximum(self.centre + self.radius * actions, self.low), self.high)
+        if self.dtype.kind != "f":
+            scaled = scaled.round()
+        return as_dtype(scaled, self.dtype).reshape(*actions.shape[:-1], *self.shape)
