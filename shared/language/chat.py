@@ -74,10 +74,10 @@ class Chat(Template):
         """`defaults` are the options that flags give."""
         transformers.logging.disable_progress_bar()
         try:
-            words = model
+            has_tokenizer, named = Path(model, "tokenizer_config.json").exists(), model
             while base := adapter_base(model):
                 model = base
-            words = words if Path(words, "tokenizer_config.json").exists() else model
+            words = named if has_tokenizer else model  # an adapter may bring its own tokenizer
             self.config = transformers.AutoConfig.from_pretrained(model)
             vision = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             super().__init__(load_processor(words, self.config, vision, processor_kwargs), vision)
@@ -91,7 +91,7 @@ class Chat(Template):
         if not self.processor.chat_template:
             say(f"{model} has no chat template: using plain 'User:' and 'Assistant:' lines.")
             adds_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
-            self.processor.chat_template = "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
+            self.processor.chat_template = ("{{ bos_token }}" if adds_bos else "") + PLAIN_TEMPLATE
 
         self.defaults = dict(defaults or {})
         others = {k: x for k, x in processor_kwargs.items() if not takes_option(self.processor, k)}
@@ -105,13 +105,15 @@ class Chat(Template):
         self.max_context: int = max_context or limit or 4096
         require(not limit or self.max_context <= limit, f"--max-context exceeds {model}'s {limit}.")
         self.vocab_size: int = text_config.vocab_size
+        self.find_stop_ids(model)
 
-        # Only the stop ids are taken from the model's generation settings: never its top-k,
-        # top-p or penalties, which would make sampling differ from scoring.
+    def find_stop_ids(self, model: str) -> None:
+        # Nothing else is taken from the model's generation settings: its top-k, top-p or
+        # penalties would make sampling differ from scoring.
         try:
             listed = transformers.GenerationConfig.from_pretrained(model).eos_token_id
         except OSError:
-            listed = getattr(text_config, "eos_token_id", None)
+            listed = getattr(self.config.get_text_config(), "eos_token_id", None)
         stops = [*np.ravel(listed), self.tokenizer.eos_token_id]
         self.stop_ids = {int(i) for i in stops if i is not None}
         if closer := self.special.match(self.after_reply([], False).lstrip()):
@@ -129,11 +131,11 @@ class Chat(Template):
 
     def encode(self, text: str) -> list[int]:
         tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        require(
-            max(tokens, default=0) < self.vocab_size,
-            f"The tokenizer has {len(self.tokenizer):,} tokens, and the model's embedding only "
-            f"{self.vocab_size:,}. Resize that, or use the model's own tokenizer.",
-        )
+        if max(tokens, default=0) >= self.vocab_size:
+            raise UserError(
+                f"The tokenizer has {len(self.tokenizer):,} tokens, and the model's embedding only "
+                f"{self.vocab_size:,}. Resize that, or use the model's own tokenizer."
+            )
         return tokens
 
     def decode(self, tokens: list[int]) -> str:
@@ -154,7 +156,6 @@ class Chat(Template):
         return tidy([{"role": "system", "content": system}]) + messages
 
     def opening(self, messages: list[Message], options: Options | None = None) -> str:
-        require(messages, "An environment's reset returned no messages.")
         return self.render(self.with_system(messages, options), True, self.complete(options))
 
     def segment(self, text: str, messages: list[Message]) -> Segment:
