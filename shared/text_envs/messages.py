@@ -17,6 +17,7 @@ from shared.text_envs.tables import Row, as_list, nested
 Message = dict[str, Any]
 
 IMAGE_KEYS = ("image", "path", "url")  # any of these may hold an image part's image
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*("|'(role|content|from)')""")  # in JSON, or by pandas
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -110,7 +111,7 @@ def check_reward(reward: Any, source: str) -> float:
 
 def chat_of(prompt: Any) -> list[Message]:
     """A cell's text or messages, as messages with `role` and `content` that are not yet checked."""
-    if isinstance(prompt, str) and re.match(r"""\[\s*\{\s*("|'(role|content|from)')""", prompt):
+    if isinstance(prompt, str) and MESSAGES_AS_TEXT.match(prompt):
         prompt = nested(prompt)
     elif isinstance(prompt, str | int | float):
         return [{"role": "user", "content": str(prompt)}]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -129,27 +130,28 @@ def table_problems(file: str, split: str, flags: DataFlags, first_seed: int, cha
         found = any(fields_of(row, {"named": (str(column).lower(),)}) for row in every)
         require(found, f"{file} has no column {column}. Its columns: {', '.join(every[0])}.")
     measure = Measure(chat, flags.prefill or "", functions)
+    answers = []  # of the rows that fit
 
-    def check(row: Row) -> tuple[Row, Any] | None:
-        """The row and its answer, or None if it is too long."""
+    def fits(row: Row) -> bool:
         fields = fields_of(row, columns)
         length = measure.excess(row, fields)
         if DEFAULT in paths:
             check_answer(fields.get("answer"))
-        if length and not flags.skip_long_prompts:
+        if not length:
+            answers.append(str(fields.get("answer")))
+        elif not flags.skip_long_prompts:
             raise UserError(
                 f"the prompt has {length} tokens, and the context holds {chat.max_context}. "
                 "Shorten it, or see --max-context and --skip-long-prompts."
             )
-        return None if length else (row, fields.get("answer"))
+        return not length
 
-    kept = list(filter(None, tables.map_rows(check, every, "prompt")))
-    rows = [row for row, _ in kept]
+    rows = list(itertools.compress(every, tables.map_rows(fits, every, "prompt")))
     if len(rows) < len(every):
         say(f"{file}: skipped {len(every) - len(rows):,} of {len(every):,} rows as too long.")
     require(rows, f"No prompt in {file} fits the context of {chat.max_context} tokens.")
     if rows[0].separator:
-        settle_decimal_mark(rows, [str(answer) for _, answer in kept], strict=DEFAULT in paths)
+        settle_decimal_mark(rows, answers, strict=DEFAULT in paths)
     for reward in rewards:
         reward.bind(ReplyText(), for_rewards(rows[0], columns))
     make = functools.partial(TableEnv, rows, first_seed, columns, rewards, functions)
