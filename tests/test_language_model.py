@@ -1,6 +1,7 @@
 """Sampling and scoring against each other, and against transformers' own forward pass."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from torch.testing import assert_close
 
 from algos import grpo_llm as grpo
 from algos import reinforce_pp_llm as reinforce
-from shared.language import fast_linear, sampler
+from shared.language import attention, sampler
 from shared.language import model as model_module
+from shared.language.attention import KVCache, Layout, PrefixTree, Row
 from shared.language.episodes import Episode, Segment, stack_episodes
-from shared.language.packing import Pack, join_images, split_by_tokens
+from shared.language.model import join_images, split_by_tokens
 
 KINDS = ["qwen2", "gpt2", "gemma2", "mistral", "lfm2", "qwen2_5_vl"]
 
@@ -261,23 +263,48 @@ def test_resampling_replaces_flat_groups_and_logs_them_all(tiny):
     assert grpo.has_gradient(grpo.add_advantages(policy, episodes, args), args).all()
 
 
+def branches_of(episodes, tree):
+    return [tree.add(Row(context)) for episode in episodes for context in episode.contexts]
+
+
 @pytest.mark.parametrize("seed", range(10))
-def test_a_pack_shows_each_token_exactly_its_own_history(seed):
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_tree_shows_each_token_exactly_its_own_history(seed, window, monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK", 2)
     torch.manual_seed(seed)
     episodes = [Episode() for _ in range(8)]
     for episode in episodes:
-        episode.add_segment(Segment(torch.randint(2, (int(torch.randint(1, 7, ())),)).tolist()))
-    pack = Pack(episodes)
-    visible = pack.visible("cpu")
+        episode.add_segment(Segment(torch.randint(2, (int(torch.randint(1, 9, ())),)).tolist()))
+    branches = branches_of(episodes, PrefixTree())
+    tokens = [token for row, start, end in branches for token in row.tokens[start:end]]
     prefixes = {tuple(e.tokens[: i + 1]) for e in episodes for i in range(len(e.tokens))}
-    assert len(pack.tokens) == len(prefixes)
-    for episode, path in zip(episodes, pack.paths, strict=True):
-        assert [pack.tokens[place] for place in path] == episode.tokens
-        for i, place in enumerate(path):
-            assert visible[place].nonzero().flatten().tolist() == path[: i + 1]
-    runs = split_by_tokens(episodes, list(range(8)), 7)
+    assert len(tokens) == len(prefixes)
+
+    # With equal scores and one-hot values, a token's output marks the places that it attends to.
+    layout = Layout(branches, None, SimpleNamespace(sliding_window=window), "cpu")
+    values = torch.eye(len(tokens))[None, None]
+    queries = torch.zeros(1, 2, *values.shape[2:])
+    seen, _ = attention.attention("sdpa", None, queries, values, values, layout.as_mask())
+    for episode, (row, _, _) in zip(episodes, branches, strict=True):
+        assert [tokens[node] for node in row.path] == episode.tokens
+        for i, node in enumerate(row.path):
+            history = list(row.path[: i + 1])[-(window or 99) :]
+            assert [head.nonzero().flatten().tolist() for head in seen[0, node]] == [history] * 2
+
+    runs = split_by_tokens(episodes, list(range(8)), 9)
     assert list(itertools.chain(*runs)) == list(range(8))
-    assert all(len(Pack(episodes[row] for row in run).tokens) <= 7 for run in runs)
+    for run in runs:
+        branches_of([episodes[row] for row in run], tree := PrefixTree())
+        assert len(tree.nodes) <= 9
+
+
+@pytest.mark.parametrize("tree", [PrefixTree, KVCache])
+def test_equal_tokens_with_different_images_share_no_node(tree):
+    episodes, (cat, dog) = [Episode() for _ in range(3)], torch.zeros(2, 4)
+    for episode, pixels in zip(episodes, [cat, dog, cat], strict=True):
+        episode.add_segment(Segment([1]))
+        episode.add_segment(Segment([2, 3], {"pixel_values": pixels}))
+    assert [start for _, start, _ in branches_of(episodes, tree())] == [0, 1, 3]
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
@@ -285,13 +312,13 @@ def test_a_pack_shows_each_token_exactly_its_own_history(seed):
     "settings", [{}, {"lora_rank": 2}, {"activation_checkpointing": True}, {"precision": "bf16"}]
 )
 def test_onednn_layers_give_the_same_samples_and_gradient(tiny, monkeypatch, settings):
-    monkeypatch.setattr(fast_linear, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(model_module, "LEAST_WEIGHTS", 0)
     results = []
     for on_amd in (False, True):
-        monkeypatch.setattr(fast_linear, "ON_AMD", on_amd)
+        monkeypatch.setattr(model_module, "ON_AMD", on_amd)
         torch.manual_seed(0)
         args, envs, policy = load(tiny, **settings)
-        assert on_amd == any(type(x) is fast_linear.FastLinear for x in policy.model.modules())
+        assert on_amd == any(type(x) is model_module.FastLinear for x in policy.model.modules())
         episodes = play(args, envs, policy)
         policy.log_probs(episodes, [0, 1, 2])[0].sum().backward()
         results.append(([(e.tokens, e.log_probs) for e in episodes], gradient(policy)))

@@ -1,4 +1,4 @@
-"""Continuous batching, the paged cache, long episodes, importance weights and vLLM servers."""
+"""Continuous batching, the KV cache, long episodes, importance weights and vLLM servers."""
 
 import random
 import time
@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from algos import grpo_llm as grpo
 from algos import ppo_llm, reinforce_pp_llm
 from shared.errors import UserError
-from shared.language import attention, model, vllm
+from shared.language import attention, vllm
 from shared.language.episodes import Episode, Segment
 from shared.language.loading import load_network
 from shared.language.policy import Policy
@@ -80,15 +80,44 @@ def test_episodes_that_come_and_go_get_the_plain_forward_passs_numbers(
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma2", "qwen2_5_vl"])
-def test_a_long_pack_has_the_masked_ones_gradient(tiny, kind, monkeypatch):
+def test_long_branches_have_the_plain_forward_passs_gradient(tiny, kind, monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK", 20)
     args, envs, policy = load(tiny, kind, micro_batch_tokens=10_000, activation_checkpointing=True)
-    episodes, gradients = play(args, envs, policy), []
+    episodes = play(args, envs, policy)
     batch = grpo.add_advantages(policy, episodes, args)
-    for most in (10_000, 10):
-        monkeypatch.setattr(model, "MOST_MASKED", most), monkeypatch.setattr(attention, "BLOCK", 20)
-        grpo.backward(policy, episodes, batch, args)
-        gradients.append(gradient(policy))
-    assert_close(*gradients, atol=1e-5, rtol=1e-3)
+    grpo.backward(policy, episodes, batch, args)
+    ours = gradient(policy)
+    for episode, advantage in zip(episodes, batch["advantage"][:, 0], strict=True):
+        loss = -advantage * chosen(own_log_probs(policy, episode), episode).sum()
+        (loss / batch["mask"].sum()).backward()
+    assert_close(ours, gradient(policy), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "lfm2"])
+def test_an_episode_that_a_script_edits_between_turns_is_read_again(tiny, kind):
+    _, _, policy = load(tiny, kind)
+    sampler, episode = policy.sampler(0), episode_of(list(range(10, 40)))
+    for edit in (False, True):
+        episode.tokens[5] += edit
+        ((_, reply),) = sampler.replies([episode], 4)
+        episode.add_reply(reply)
+    expected = chosen(own_log_probs(policy, episode), episode)[-len(reply.tokens) :]
+    assert_close(torch.tensor(reply.log_probs), expected, atol=1e-4, rtol=0)
+
+
+def test_attention_calls_do_not_grow_with_the_number_of_episodes(tiny, monkeypatch):
+    _, _, policy = load(tiny)
+    calls, fused, counts = [], attention.fused, []
+    monkeypatch.setattr(attention, "fused", lambda *x: calls.append(1) or fused(*x))
+    for prompts in (2, 40):
+        episodes = [episode_of([prompt] * 20) for prompt in range(prompts) for _ in range(2)]
+        list(policy.sampler(0).replies(episodes, 1))
+        for i, episode in enumerate(episodes):
+            for _ in range(5):
+                episode.add_sample(i, 0.0)
+        policy.log_probs(episodes, list(range(len(episodes))))
+        counts.append(len(calls)), calls.clear()
+    assert counts[0] == counts[1]
 
 
 @SCRIPTS

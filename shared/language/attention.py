@@ -1,29 +1,133 @@
-"""Attention over one flat row of tokens from many episodes, with no mask of every pair of them.
+"""Many episodes as one row of tokens, in which whatever they begin with in common appears once.
 
-transformers lets a program supply the attention function. Ours behaves as the model's own, unless
-the pass's mask carries a Layout, which then says which keys each query sees.
+    episodes       prefix tree       the model's input
+    a b c d        a - b - c - d     tokens     a b c d e f
+    a b e f             \\            positions  0 1 2 3 2 3
+    a b c                e - f
+
+Each token attends only to its own path from the root, so the model computes what it would for
+separate rows, gradients included. Training builds a tree for each micro-batch. The sampler keeps
+one, with the keys and values of every node: that is its KV cache.
 """
 
 import functools
+import itertools
 import sys
-from collections.abc import Callable
-from typing import Any
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
+import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
-from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from torch.nn.functional import scaled_dot_product_attention
 
-BLOCK = 1024  # queries under one mask
+from shared.language.episodes import Context
 
-Kernel = Callable[..., Tensor]  # (query, key, value, mask), each [N, heads, tokens, size]
+BLOCK = 1024  # most tokens of one branch under one mask
+LARGE = 2**16  # queries times keys, from which padding costs more than another call
+
+
+class Row:
+    """A copy of a context, up to `end`. `path` has the node of each token that is in the tree."""
+
+    def __init__(self, context: Context, end: int | None = None) -> None:
+        self.tokens, self.positions = context.tokens[:end], context.positions[:end]
+        self.images, self.path = context.images, array("q")
+
+    def next_edge(self) -> tuple:
+        """What leads to the next node. Different images have the same tokens, so they count too."""
+        i = len(self.path)
+        return (self.path[-1] if i else -1, self.tokens[i], *self.images.get(i, {}).values())
+
+
+class Branch(NamedTuple):
+    """The tokens of a row that a forward pass computes."""
+
+    row: Row
+    start: int
+    end: int
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self.nodes: dict[tuple, int] = {}  # by the edge that leads to each
+
+    def new_node(self) -> int:
+        """Counting up, so that a node is its token's place in the model's input."""
+        return len(self.nodes)
+
+    def follow(self, row: Row) -> None:
+        """Extend a row's path for as long as other rows have been there."""
+        while len(row.path) < len(row.tokens) and row.next_edge() in self.nodes:
+            row.path.append(self.nodes[row.next_edge()])
+
+    def add(self, row: Row) -> Branch:
+        """Complete a row's path. Returns the tokens that needed new nodes."""
+        self.follow(row)
+        branch = Branch(row, len(row.path), len(row.tokens))
+        for _ in range(branch.start, branch.end):
+            node = self.new_node()
+            self.nodes[row.next_edge()] = node
+            row.path.append(node)
+        return branch
+
+
+class KVCache(PrefixTree):
+    """A node is a slot for keys and values. It is used again once no row leads through it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stores: dict[nn.Module, list[Tensor]] = {}  # keys and values, [slots, heads, size]
+        self.size, self.free = 0, list[int]()
+        self.rows: WeakSet[Row] = WeakSet()  # a row that its owner drops leaves this set
+
+    def follow(self, row: Row) -> None:
+        self.rows.add(row)
+        super().follow(row)
+
+    def new_node(self) -> int:
+        if not self.free:  # free the unused slots, and grow by a quarter if those are few
+            used = set[int]().union(*(row.path for row in self.rows))
+            self.nodes = {edge: node for edge, node in self.nodes.items() if node in used}
+            self.size = max(self.size, int(1.25 * len(used)) + 64)
+            self.free = [node for node in reversed(range(self.size)) if node not in used]
+        return self.free.pop()
+
+    def store(self, layer: nn.Module, nodes: Tensor, *new: Tensor) -> list[Tensor]:
+        """Keep these nodes' keys and values. Returns all that the layer has."""
+        if layer not in self.stores:
+            self.stores[layer] = [x[:0] for x in new]
+        stores = self.stores[layer]
+        for i, x in enumerate(new):
+            if missing := self.size - len(stores[i]):
+                stores[i] = torch.cat([stores[i], x.new_zeros(missing, *x.shape[1:])])
+            stores[i][nodes] = x
+        return stores
+
+
+class Bucket(NamedTuple):
+    """N branches of about one size, which attend in one call."""
+
+    queries: Tensor  # [N, Q] places in the model's input
+    keys: Tensor  # [N, K] nodes
+    mask: Tensor | None
+    outputs: Tensor  # as `queries`, but -1 at padding
 
 
 class Layout:
-    def __init__(self, config: Any, device: torch.device) -> None:
-        self.config, self.device = config, device
-        self.masks: dict[Any, Tensor] = {}  # shared by the layers
+    """Which keys each token of one forward pass attends to."""
+
+    def __init__(
+        self, branches: list[Branch], cache: KVCache | None, config: Any, device: torch.device
+    ) -> None:
+        self.branches, self.cache, self.config, self.device = branches, cache, config, device
+        nodes = [node for row, start, end in branches for node in row.path[start:end]]
+        self.nodes = torch.tensor(nodes, device=device)
+        self.buckets: dict[tuple, list[Bucket]] = {}  # shared by the layers of one kind
 
     def as_mask(self) -> Tensor:
         """transformers hands a mask with four axes to each layer untouched."""
@@ -31,95 +135,102 @@ class Layout:
         mask.carried = self
         return mask
 
-    def attend(self, layer: nn.Module, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """[1, heads, L, size] in, and the same out."""
-        raise NotImplementedError
-
     def window(self, layer: Any) -> int:
         """How many of the latest tokens this layer sees."""
         kinds = getattr(self.config, "layer_types", None)
         slides = not kinds or kinds[layer.layer_idx] == "sliding_attention"
         return (slides and getattr(self.config, "sliding_window", None)) or sys.maxsize
 
-    def causal(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-        """For one episode. The queries are its last tokens, and the keys are all of them."""
-        earlier = k.shape[2] - q.shape[2]
-        is_fused = getattr(kernel, "func", None) is fused
-        if is_fused and k.shape[2] <= window and (not earlier or q.shape[2] > BLOCK):
-            # With blank queries for the earlier tokens, the kernel's own causal rule fits.
-            return kernel(pad(q, (0, 0, earlier, 0)), k, v, None)[:, :, earlier:]
-        parts = []
-        for block in q.split(BLOCK, dim=2):
-            first, end = max(earlier - window + 1, 0), earlier + block.shape[2]
-            if (shape := (block.shape[2], end - first, window, q.dtype)) not in self.masks:
-                ahead = torch.arange(first, end, device=self.device)
-                ahead = ahead[-block.shape[2] :, None] - ahead
-                self.masks[shape] = additive((ahead >= 0) & (ahead < window), q.dtype)[None, None]
-            parts.append(kernel(block, k[:, :, first:end], v[:, :, first:end], self.masks[shape]))
-            earlier = end
-        return torch.cat(parts, dim=2)
+    def table(self, lines: list[Any]) -> Tensor:
+        """Padded at the end with -1."""
+        padded = np.full((len(lines), max(map(len, lines))), -1)
+        for room, line in zip(padded, lines, strict=True):
+            room[: len(line)] = line
+        return torch.tensor(padded, device=self.device)
+
+    def plan(self, window: int, is_fused: bool, sharing: int, dtype: Any) -> Iterator[Bucket]:
+        by_size, places = defaultdict(list), itertools.count()
+        for row, start, end in self.branches:
+            # A long branch gets blank queries for its earlier tokens. Then the kernel's own causal
+            # rule fits, and it needs no mask, whose size would be its length squared.
+            causal = is_fused and end <= window and end - start > min(start, BLOCK)
+            blanks, block = ([-1] * start, end) if causal else ([], BLOCK)
+            for first in range(start, end, block):
+                last = min(first + block, end)
+                queries = [*blanks, *itertools.islice(places, last - first)]
+                keys = row.path[max(first - window + 1, 0) : last]
+                by_size[causal, size_class(len(queries), len(keys))].append((queries, keys))
+        for (causal, _), members in by_size.items():
+            outputs = self.table([queries for queries, _ in members])
+            nodes, mask = self.table([keys for _, keys in members]), None
+            if not causal:  # a query sees the keys up to its own, and so none of the padding
+                own = self.table([range(len(k) - len(q), len(k)) for q, k in members])
+                own = own.clamp(min=0).repeat(1, sharing)[:, None, :, None]  # see `fused`
+                key = torch.arange(nodes.shape[1], device=self.device)
+                mask = torch.where((key <= own) & (key > own - window), 0.0, -torch.inf).to(dtype)
+            yield Bucket(outputs.clamp(min=0), nodes.clamp(min=0), mask, outputs)
+
+    def attend(self, layer: nn.Module, kernel: Any, is_fused: bool, *tensors: Tensor) -> Tensor:
+        """Queries, keys and values, each [1, heads, L, size] -> [1, L, heads, size]."""
+        q, k, v = (x[0].transpose(0, 1) for x in tensors)
+        if self.cache:
+            k, v = self.cache.store(layer, self.nodes, k, v)
+        sharing = q.shape[1] // k.shape[1] if is_fused else 1
+        kind = self.window(layer), is_fused, sharing, q.dtype
+        if kind not in self.buckets:
+            self.buckets[kind] = list(self.plan(*kind))
+        output = q.new_empty(len(q) + 1, q.shape[1], v.shape[2])  # padding goes to the last line
+        for queries, keys, mask, outputs in self.buckets[kind]:
+            answers = kernel(look_up(q, queries), look_up(k, keys), look_up(v, keys), mask)
+            output[outputs] = answers.to(output.dtype)
+        return output[None, :-1]
 
 
-class Branches(Layout):
-    """For a Pack. The tokens that each episode adds to it attend to that episode's path."""
-
-    def __init__(self, config: Any, paths: list[list[int]], device: torch.device) -> None:
-        super().__init__(config, device)
-        self.branches, start = [], 0
-        for path in paths:
-            if path and path[-1] >= start:
-                self.branches.append(
-                    (slice(start, path[-1] + 1), torch.tensor(path, device=device))
-                )
-                start = path[-1] + 1
-
-    def attend(self, layer: nn.Module, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        parts = [
-            self.causal(kernel, q[:, :, own], k[:, :, path], v[:, :, path], self.window(layer))
-            for own, path in self.branches
-        ]
-        return torch.cat(parts, dim=2)
+def size_class(queries: int, keys: int) -> tuple[int, int]:
+    """Queries number 1, under 8, under 32, and so on. Keys number under 128, under 256, ..."""
+    if queries * keys >= LARGE:
+        return queries, keys
+    return queries.bit_length() // 2, (keys // 128).bit_length()
 
 
-def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(visible, 0.0, -torch.inf).to(dtype)
+def look_up(x: Tensor, table: Tensor) -> Tensor:
+    """[L, heads, size] at [N, K] -> [N, heads, K, size]."""
+    return x.index_select(0, table.flatten()).unflatten(0, table.shape).transpose(1, 2)
 
 
 def fused(scale: float | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Causal, if there is no mask."""
-    (rows, heads, length, size), sharing = q.shape, q.shape[1] // k.shape[1]
-    if mask is not None and length == 1:  # heads that share their keys pass for so many queries
-        q = q.reshape(rows, -1, sharing, size)
-        return scaled_dot_product_attention(q, k, v, mask, scale=scale).reshape(rows, heads, 1, -1)
+    """PyTorch's kernel, for heads that may share their keys. Returns [N, Q, heads, size]."""
+    rows, heads, length, size = q.shape
     # Not enable_gqa: on a GPU, that leaves only kernels that take no mask or hold every score.
-    k, v = k.repeat_interleave(sharing, dim=1), v.repeat_interleave(sharing, dim=1)
-    return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+    if mask is None:
+        k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+    else:  # the sharing heads pass for one head with more queries, which saves that copy
+        q = q.reshape(rows, k.shape[1], -1, size)
+    output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+    return output.reshape(rows, heads, length, -1).transpose(1, 2)
 
 
 def attention(kind: str, layer: nn.Module, *tensors: Any, **options: Any) -> tuple[Tensor, Any]:
-    """`tensors` are the query, key, value and mask. `kind` is what the model would have used."""
+    """The model's own `kind` of attention, unless the pass's mask carries a Layout."""
     q, k, v, mask = tensors if len(tensors) == 4 else (*tensors, options.pop("attention_mask"))
-    own: Any = sdpa_attention_forward
+    own = transformers.AttentionInterface()["sdpa"]
     if kind == "eager":  # as with attention sinks, which the fused kernels lack
         own = sys.modules[type(layer).__module__].eager_attention_forward
-    if not (layout := getattr(mask, "carried", None)):
+    if not hasattr(mask, "carried"):
         return own(layer, q, k, v, mask, **options)
 
-    def eager(*tensors: Tensor) -> Tensor:
-        return own(layer, *tensors, **options)[0].transpose(1, 2)
+    def eager(*inputs: Tensor) -> Tensor:
+        return own(layer, *inputs, **options)[0]
 
     kernel = eager if kind == "eager" else functools.partial(fused, options.get("scaling"))
-    output = layout.attend(layer, kernel, q.to(v.dtype), k.to(v.dtype), v)
-    return output.transpose(1, 2).contiguous(), None
+    return mask.carried.attend(layer, kernel, kind == "sdpa", q.to(v.dtype), k.to(v.dtype), v), None
 
 
 def install(network: Any) -> None:
-    """Some older models have attention of their own, and are left as they are."""
+    """transformers lets a program supply the attention function, except in some older models."""
     config = network.config.get_text_config()
-    if (kind := config._attn_implementation) in (
-        "sdpa",
-        "eager",
-    ) and network._can_set_attn_implementation():
-        AttentionInterface.register(f"layout_{kind}", functools.partial(attention, kind))
-        AttentionMaskInterface.register(f"layout_{kind}", AttentionMaskInterface()[kind])
-        config._attn_implementation = f"layout_{kind}"
+    kind, masks = config._attn_implementation, transformers.AttentionMaskInterface
+    if kind in ("sdpa", "eager") and network._can_set_attn_implementation():
+        transformers.AttentionInterface.register(f"tree_{kind}", functools.partial(attention, kind))
+        masks.register(f"tree_{kind}", masks()[kind])
+        config._attn_implementation = f"tree_{kind}"

@@ -1,4 +1,4 @@
-"""An episode is one token sequence, only ever appended to, and a list of turns. And their batch."""
+"""An episode is tokens, only ever appended to, and a list of turns. A batch stacks episodes."""
 
 import itertools
 import math
@@ -46,6 +46,16 @@ class Turn(NamedTuple):
     info: dict[str, Any] | None
 
 
+class Context(NamedTuple):
+    """One token sequence as the model reads it. The fields are those of Episode."""
+
+    tokens: list[int]
+    positions: list[Position]
+    images: dict[int, dict[str, Tensor]]
+    sampled: list[int]
+    unexpanded: dict[int, Any]
+
+
 @dataclass(eq=False)
 class Episode:
     tokens: list[int] = field(default_factory=list)
@@ -69,6 +79,11 @@ class Episode:
     weights: list[str] = field(default_factory=list)  # of each turn: see Reply
     approximate: bool = False  # see Reply
     unexpanded: dict[int, Any] = field(default_factory=dict)  # by segment start, with its length
+
+    @property
+    def contexts(self) -> list[Context]:
+        """All that the model sees of an episode: it is trained on each, and replies to the last."""
+        return [Context(self.tokens, self.positions, self.images, self.sampled, self.unexpanded)]
 
     @property
     def reward(self) -> float:

@@ -1,14 +1,11 @@
-"""Loading a model, and finding out by trial what it can do."""
+"""Loading a model."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-from PIL import Image
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -16,13 +13,9 @@ from shared.errors import UserError, describe, import_extra, require
 from shared.flags import Adjustable, Count, Kwargs, Movable, Positive, Seconds
 from shared.hardware import fingerprint
 from shared.language.chat import Chat, adapter_base
-from shared.language.episodes import Episode
-from shared.language.kv_cache import PagedCache, Row
-from shared.language.model import LanguageModel
 from shared.storage.checkpoints import peek
 from shared.storage.files import read_note, versions
 from shared.text_envs.contract import checked_options
-from shared.text_envs.messages import images_of, tidy
 
 
 @dataclass
@@ -126,49 +119,3 @@ def base_origin(adapter: str) -> str:
         return note.get("base", "")
     is_a_runs = Path(adapter).name in ("adapter", "adapter-step-unknown")
     return peek(Path(adapter).parent, "policy").get("origin", "") if is_a_runs else ""
-
-
-@torch.no_grad()
-def matches_own_forward(model: LanguageModel, chat: Chat, contents: list[Any]) -> bool:
-    """Whether scoring these prompts together gives what the model's own forward gives each."""
-    episodes, expected = [], []
-    for content in contents:
-        messages = tidy([{"role": "user", "content": content}])
-        episode = Episode()
-        episode.add_segment(model.place(chat.prompt(messages, "")))
-        episode.add_sample(chat.encode("Yes")[0], 0.0)
-        episodes.append(episode)
-
-        inputs = {"input_ids": torch.tensor([episode.tokens[:-1]])}
-        if images := images_of(messages):
-            text = {"text": [chat.opening(messages)], "add_special_tokens": False}
-            inputs = chat.processor(**text, images=[images], return_tensors="pt")
-        inputs = {name: x.to(model.device) for name, x in inputs.items()}
-        logits = model.network(**inputs, use_cache=False).logits[0, -1] / model.temperature
-        logits[model.placeholders] = -torch.inf
-        expected.append(logits.log_softmax(-1)[episode.tokens[-1]])
-    try:
-        results = [model(tuple(episodes))[0]]
-        if len(episodes) > 1:  # the sampler's way too
-            rows = [Row(e.tokens[:-1], e.positions[:-1], e.images) for e in episodes]
-            hidden = PagedCache(model, budget=len(rows[0].tokens) - 1).read(rows)
-            results.append(model.next_token_log_probs(hidden)[:, episodes[0].tokens[-1]])
-    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
-        if re.search("(?i)device|cuda|memory|allocate", str(error)):  # not the model's doing
-            raise
-        print(f"{type(model.network).__name__} refuses a trial pass ({describe(error)[:200]}).")
-        return False
-    return all((x - torch.stack(expected)).abs().max() < 2e-3 / model.temperature for x in results)
-
-
-def probe(network: Any, chat: Chat) -> tuple[bool, bool]:
-    """Whether episodes can be packed, and whether images work. Measured in float32."""
-    model, texts = LanguageModel(network, 1.0, torch.float32), ["One two three four.", "Five?"]
-    packs = model.packs and matches_own_forward(model, chat, texts)
-    require(
-        packs or matches_own_forward(model, chat, texts[:1]),
-        f"{type(network).__name__} computes its logits in a way that is not supported.",
-    )
-    model.sees_images = chat.vision
-    image = [{"type": "image", "image": Image.radial_gradient("L").resize((112, 112))}]
-    return packs, chat.vision and matches_own_forward(model, chat, [image])

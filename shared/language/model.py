@@ -1,18 +1,24 @@
 """A transformers model behind the few calls that sampling and scoring share."""
 
+import itertools
+import re
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shared.errors import require
-from shared.language import attention, fast_linear
-from shared.language.episodes import Episode, Position, Segment
-from shared.language.packing import Pack, join_images
+from shared.errors import describe, require
+from shared.language import attention
+from shared.language.attention import Branch, KVCache, Layout, PrefixTree, Row
+from shared.language.chat import Chat
+from shared.language.episodes import Episode, Segment
+from shared.text_envs.messages import images_of, tidy
 
 LOGITS_PER_CHUNK = 2**25  # 134 MB in float32
-MOST_MASKED = 2048  # tokens in a pack that attends through one mask, of their number squared
+ON_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+LEAST_WEIGHTS = 100_000  # of a FastLinear: below that, converting costs more than it saves
 
 
 class LanguageModel(nn.Module):
@@ -23,15 +29,18 @@ class LanguageModel(nn.Module):
         self.config = network.config.get_text_config()
         self.rope_index = getattr(network.base_model, "get_rope_index", None)  # Qwen-VL has one
         kinds = set(getattr(self.config, "layer_types", None) or ())
-        # Recurrent and convolutional layers ignore attention masks, so rows cannot be packed.
+        # Recurrent and convolutional layers ignore attention masks, so episodes cannot share a row.
         self.packs = kinds <= {"full_attention", "sliding_attention"}
         self.sees_images = False
-        attention.install(network)
-        fast_linear.install(network)
         self.heads = nn.ModuleDict()  # a script's own, each from [S, H] to [S, any width]
         # A sampled placeholder would be read as part of an image, so its probability is zero.
         ids = [getattr(network.config, f"{kind}_token_id", None) for kind in ("image", "video")]
         self.placeholders = [i for i in ids if i is not None and i < self.config.vocab_size]
+        attention.install(network)
+        if ON_AMD and torch.backends.mkldnn.is_available():
+            for layer in network.modules():
+                if type(layer) is nn.Linear and layer.weight.numel() >= LEAST_WEIGHTS:
+                    layer.__class__ = FastLinear
 
     @property
     def device(self) -> torch.device:
@@ -55,48 +64,28 @@ class LanguageModel(nn.Module):
             segment.positions = [(t, h, w) for t, h, w in positions[:, 0].T.tolist()]
         return segment
 
-    def attention_mask(self, visible: Tensor, queries: Tensor, keys: Tensor) -> Any:
-        """From `visible` [N, Q, K] and the tokens' indices in their episodes, [N, Q] and [K]."""
+    def read(self, branches: list[Branch], cache: Any = None) -> Tensor:
+        """One forward pass without the output layer. Returns the branches' hidden states, [L, H].
 
-        def additive(allowed: Tensor) -> Tensor:
-            return torch.where(allowed[:, None], 0.0, -torch.inf).to(self.precision)
-
-        window = getattr(self.config, "sliding_window", None)
-        kinds = getattr(self.config, "layer_types", None)
-        if not window or (kinds and "sliding_attention" not in kinds):
-            return additive(visible)
-        near = additive(visible & (queries[..., None] - keys < window))
-        return {"full_attention": additive(visible), "sliding_attention": near} if kinds else near
-
-    def read(
-        self,
-        tokens: list[list[int]],
-        positions: list[list[Position]],
-        images: list[dict[str, Tensor]],
-        mask: Any = None,
-        cache: Any = None,
-    ) -> Tensor:
-        """One forward pass without the output layer. Returns the hidden states, [N, Q, H]."""
-        axes = self.tensor(positions).permute(2, 0, 1)
+        A model that `packs` takes a KVCache. Any other takes one branch, and transformers' cache.
+        """
+        tokens, positions, images = [], [], []
+        for row, start, end in branches:
+            tokens += row.tokens[start:end]
+            positions += row.positions[start:end]
+            images += [pixels for i, pixels in row.images.items() if start <= i < end]
+        axes = self.tensor([positions]).permute(2, 0, 1)
+        inputs: dict[str, Any] = {"use_cache": False, **join_images(images, self.device)}
+        if self.packs:
+            inputs["attention_mask"] = Layout(branches, cache, self.config, self.device).as_mask()
+        elif cache is not None:
+            inputs |= {"use_cache": True, "cache": cache}
         with self.autocast():
             return self.network.base_model(
-                input_ids=self.tensor(tokens),
+                input_ids=self.tensor([tokens]),
                 position_ids=axes if self.rope_index else axes[0],
-                attention_mask=mask,
-                use_cache=cache is not None,
-                **({} if cache is None else {"cache": cache}),
-                **join_images(images, self.device),
-            ).last_hidden_state
-
-    def read_pack(self, pack: Pack, cache: Any = None) -> Tensor:
-        """[L, H]. A pack of one episode needs no mask, which allows faster attention kernels."""
-        mask = None
-        if len(pack.tokens) > MOST_MASKED and self.packs and cache is None:
-            mask = attention.Branches(self.config, pack.paths, self.device).as_mask()
-        elif len(pack.paths) > 1:
-            depths = self.tensor(pack.depths)
-            mask = self.attention_mask(pack.visible(self.device)[None], depths[None], depths)
-        return self.read([pack.tokens], [pack.positions], pack.images, mask, cache)[0]
+                **inputs,
+            ).last_hidden_state[0]
 
     def next_token_log_probs(self, hidden: Tensor) -> Tensor:
         """[..., H] -> [..., V]: the one distribution that is both sampled from and trained."""
@@ -137,14 +126,115 @@ class LanguageModel(nn.Module):
 
         Without `entropy`, the second row is its one-sample estimate and has no gradient.
         """
-        pack, sources, tokens = Pack(episodes, drop_last=True), [], []
-        for episode, path in zip(episodes, pack.paths, strict=True):
+        tree, branches, sources, tokens = PrefixTree(), [], [], []
+        for context in (context for episode in episodes for context in episode.contexts):
+            row = Row(context, end=-1)  # nothing is predicted from the last token
+            branches.append(tree.add(row))
             # The shift by one: token i was sampled from the hidden state of token i - 1.
-            sources += [path[i - 1] for i in episode.sampled]
-            tokens += [episode.tokens[i] for i in episode.sampled]
+            sources += [row.path[i - 1] for i in context.sampled]
+            tokens += [context.tokens[i] for i in context.sampled]
         places, rows = self.tensor(sources).unique(return_inverse=True)  # a shared prefix, once
-        hidden = self.read_pack(pack)[places]
+        hidden = self.read(branches)[places]
         scores = self.token_scores(hidden, rows, self.tensor(tokens), entropy)
         with self.autocast():
             extra = [head(hidden).float().reshape(len(hidden), -1) for head in self.heads.values()]
         return torch.cat([scores, *(outputs[rows].T for outputs in extra)])
+
+
+class FastLinear(nn.Linear):
+    """Multiplies through oneDNN. On AMD's CPUs, PyTorch's default, MKL, is half as fast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        # Not in training: autograd would keep the converted copies, for a third more memory.
+        if x.device.type == "cpu" and in_float32 and not torch.is_grad_enabled():
+            return super().forward(x.to_mkldnn()).to_dense()
+        return super().forward(x)
+
+
+def join_images(images: list[dict[str, Tensor]], device: torch.device) -> dict[str, Tensor]:
+    """Several segments' pixel tensors as one batch, padded with zeros as processors pad them."""
+    joined = {}
+    for name in images[0] if images else ():
+        tensors = [inputs[name] for inputs in images]
+        shape = [max(sizes) for sizes in zip(*(x.shape[1:] for x in tensors), strict=True)]
+        padded = [x.new_zeros(len(x), *shape, device=device) for x in tensors]
+        for x, room in zip(tensors, padded, strict=True):
+            room[tuple(map(slice, x.shape))] = x
+        joined[name] = torch.cat(padded)
+    return joined
+
+
+def split_by_tokens(episodes: list[Episode], rows: list[int], budget: int) -> list[list[int]]:
+    """Cut `rows` into runs whose trees hold at most `budget` tokens, or a single episode.
+
+    Episodes with the same prompt stay in one run if they fit.
+    """
+
+    def prompt(row: int) -> list[int]:
+        context = episodes[row].contexts[0]
+        return context.tokens[: context.sampled[0]] if context.sampled else context.tokens
+
+    def fits(run: list[int]) -> bool:
+        tree = PrefixTree()
+        for context in (context for row in run for context in episodes[row].contexts):
+            tree.add(Row(context))
+        return len(tree.nodes) <= budget
+
+    runs: list[list[int]] = [[]]
+    for _, members in itertools.groupby(rows, prompt):
+        group = list(members)
+        for piece in [group] if fits(group) else [[row] for row in group]:
+            if runs[-1] and not fits(runs[-1] + piece):
+                runs.append([])
+            runs[-1] += piece
+    return [run for run in runs if run]
+
+
+# ---- Finding out by trial what a model can do ----
+
+
+@torch.no_grad()
+def matches_own_forward(model: LanguageModel, chat: Chat, contents: list[Any]) -> bool:
+    """Whether reading these prompts together gives what the model's own forward gives each."""
+    episodes, expected, token = [], [], chat.encode("Yes")[0]
+    for content in contents:
+        messages, episode = tidy([{"role": "user", "content": content}]), Episode()
+        episode.add_segment(model.place(chat.prompt(messages, "")))
+        inputs = {"input_ids": torch.tensor([episode.tokens])}
+        if images := images_of(messages):
+            text = {"text": [chat.opening(messages)], "add_special_tokens": False}
+            inputs = chat.processor(**text, images=[images], return_tensors="pt")
+        inputs = {name: x.to(model.device) for name, x in inputs.items()}
+        logits = model.network(**inputs, use_cache=False).logits[0, -1]
+        logits[model.placeholders] = -torch.inf
+        expected.append(logits.log_softmax(-1)[token])
+        episode.add_sample(token, 0.0)
+        episodes.append(episode)
+    try:
+        gaps = model(tuple(episodes))[0] - torch.stack(expected)
+        if model.packs:  # as the sampler would, too: the last token reads the others from a cache
+            cache = KVCache()
+            row, _, end = cache.add(Row(episodes[0].contexts[0], end=-1))
+            model.read([Branch(row, 0, end - 1)], cache)
+            hidden = model.read([Branch(row, end - 1, end)], cache)
+            gaps = torch.cat([gaps, model.next_token_log_probs(hidden)[:, token] - expected[0]])
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        if re.search("(?i)device|cuda|memory|allocate", str(error)):  # not the model's doing
+            raise
+        print(f"{type(model.network).__name__} refuses a trial pass ({describe(error)[:200]}).")
+        return False
+    return bool(gaps.abs().max() < 2e-3)
+
+
+def probe(network: Any, chat: Chat) -> tuple[bool, bool]:
+    """Whether episodes can share a row, and whether images work. Measured in float32."""
+    model, texts = LanguageModel(network, 1.0, torch.float32), ["One two three four.", "Five?"]
+    model.packs = model.packs and matches_own_forward(model, chat, texts)
+    require(
+        model.packs or matches_own_forward(model, chat, texts[:1]),
+        f"{type(network).__name__} computes its logits in a way that is not supported.",
+    )
+    model.sees_images = chat.vision
+    image = [{"type": "image", "image": Image.radial_gradient("L").resize((112, 112))}]
+    return model.packs, chat.vision and matches_own_forward(model, chat, [image])

@@ -15,8 +15,7 @@ from shared.language import loading
 from shared.language.chat import Chat
 from shared.language.episodes import Batch, Episode, Segment
 from shared.language.loading import ModelFlags
-from shared.language.model import LanguageModel
-from shared.language.packing import split_by_tokens
+from shared.language.model import LanguageModel, probe, split_by_tokens
 from shared.language.sampler import BaseSampler, TokenSampler
 from shared.language.weights import NamedOptimizerState, for_saving, shaped_like
 from shared.run import Run, RunPart
@@ -53,9 +52,9 @@ class Policy(RunPart):
             from shared.language.large_models import computing_in_float32
 
             with computing_in_float32(network):
-                self.packs, self.sees_images = loading.probe(network, chat)
+                self.packs, self.sees_images = probe(network, chat)
         else:
-            self.packs, self.sees_images = loading.probe(network.to(device), chat)
+            self.packs, self.sees_images = probe(network.to(device), chat)
         if not self.packs:
             print(f"{type(network).__name__} cannot share a batch: episodes run one at a time.")
         self.model = self.sampling_model = self.wrap(network)
@@ -157,10 +156,6 @@ class Policy(RunPart):
         if self.sampling_model is not self.model:
             sampler.load_weights((name, ranks.whole(p)) for name, p in self.backbone.items())
         return sampler
-
-    def for_sampling(self) -> LanguageModel:
-        self.sampler(None)
-        return self.sampling_model
 
     # ---- Scoring the sampled tokens ----
 

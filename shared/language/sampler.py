@@ -1,17 +1,19 @@
 """The sampler, which is the loop over tokens. It takes episodes and gives replies."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
+import transformers
 from torch import Tensor
 
 from shared.errors import require
+from shared.language.attention import Branch, KVCache, Row
 from shared.language.chat import Chat
 from shared.language.episodes import Episode, Reply
-from shared.language.kv_cache import PagedCache, Row, read_alone
 from shared.language.model import LanguageModel
 
 STEPS_BETWEEN_LOOKS = 4  # at the environments, whose answers may be waiting to join
@@ -58,29 +60,63 @@ class TokenSampler(BaseSampler):
         self, model: LanguageModel, chat: Chat, generator: torch.Generator | None, budget: int
     ) -> None:
         """`budget` is the most tokens that one forward pass prefills."""
-        self.model, self.chat, self.generator = model, chat, generator
-        self.cache = PagedCache(model, budget)
+        self.model, self.chat, self.generator, self.budget = model, chat, generator, budget
+        self.cache = KVCache()
+        self.own_cache: Any = None  # takes its place for a model that cannot share a batch
         self.rows: WeakKeyDictionary[Episode, Row] = WeakKeyDictionary()  # also between turns
         self.under_way: dict[Episode, Reply] = {}
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.cache, self.under_way = PagedCache(self.model, self.cache.budget), {}
+        self.cache, self.under_way = KVCache(), {}
         self.rows.clear()
         for name, values in weights:
             self.model.network.get_parameter(name).copy_(values)
 
+    def next_replies(
+        self, episodes: list[Episode], max_tokens: int
+    ) -> Iterator[tuple[Episode, Reply]]:
+        self.admit(episodes)
+        for _ in range(STEPS_BETWEEN_LOOKS if self.under_way else 0):
+            if ended := self.step(max_tokens):
+                return iter(ended)
+        return iter(())
+
     def admit(self, episodes: list[Episode]) -> None:
-        wanted = episodes
+        """Drop the episodes that have ended or were withdrawn, and begin the newcomers' replies."""
         if not self.model.packs:  # one at a time
-            wanted = [x for x in episodes if x in self.under_way] or episodes[:1]
-        for episode in [x for x in self.rows if x.ending] + [*self.under_way.keys() - wanted]:
+            episodes = [x for x in episodes if x in self.under_way] or episodes[:1]
+        for episode in [x for x in self.rows if x.ending] + [*self.under_way.keys() - episodes]:
             self.rows.pop(episode, None)
             self.under_way.pop(episode, None)
-        for episode in (x for x in wanted if x not in self.under_way):
-            self.rows.setdefault(episode, Row()).catch_up(episode)
-            rounds = self.model.precision != torch.float32
+        rounds = self.model.precision != torch.float32
+        for episode in (x for x in episodes if x not in self.under_way):
+            self.rows[episode] = Row(episode.contexts[-1])
+            self.cache.follow(self.rows[episode])  # which finds its earlier turns, unless edited
             self.under_way[episode] = Reply([], [], "", "", approximate=rounds)
+            self.own_cache = None
+
+    @torch.no_grad()
+    def step(self, max_tokens: int) -> list[tuple[Episode, Reply]]:
+        """One more token for each reply under way. Returns those that it ends."""
+        batch, ended = list(self.under_way.items()), []
+        rows = [self.rows[episode] for episode, _ in batch]
+        hidden = self.read(rows) if self.model.packs else self.read_alone(rows[0])
+        drawn = self.draw(hidden)
+        for (episode, reply), row, (token, log_prob) in zip(batch, rows, drawn, strict=True):
+            position = max(row.positions[-1]) + 1
+            row.tokens.append(token)
+            row.positions.append((position, position, position))
+            reply.tokens.append(token)
+            reply.log_probs.append(log_prob)
+            stopped = self.chat.has_stopped(reply.tokens, episode.options.get("stop", []))
+            full = len(reply.tokens) == max_tokens or len(row.tokens) >= self.chat.max_context
+            if stopped or full:
+                text = self.chat.reply(row.tokens, start=len(row.tokens) - len(reply.tokens))
+                stop = "stop" if stopped else "length"
+                ended.append((episode, reply._replace(text=text, stop=stop)))
+                del self.under_way[episode]
+        return ended
 
     def draw(self, hidden: Tensor) -> Iterator[tuple[int, float]]:
         """A token and its log-probability for each row, in the step's one read of the device."""
@@ -94,31 +130,42 @@ class TokenSampler(BaseSampler):
             require(not math.isnan(log_prob), "The model's output is NaN. Try a lower --lr.")
             yield int(token), log_prob
 
-    @torch.no_grad()
-    def step(self, max_tokens: int) -> list[tuple[Episode, Reply]]:
-        """One more token for each reply under way. Returns those that it ends."""
-        batch, ended = list(self.under_way.items()), []
-        rows = [self.rows[episode] for episode, _ in batch]
-        hidden = self.cache.read(rows) if self.model.packs else read_alone(self.model, rows[0])
-        for (episode, reply), row, drawn in zip(batch, rows, self.draw(hidden), strict=True):
-            row.append(drawn[0])
-            reply.tokens.append(drawn[0])
-            reply.log_probs.append(drawn[1])
-            stopped = self.chat.has_stopped(reply.tokens, episode.options.get("stop", []))
-            full = len(reply.tokens) == max_tokens or len(row.tokens) >= self.chat.max_context
-            if stopped or full:
-                text = self.chat.reply(row.tokens, start=len(episode.tokens))
-                ended.append(
-                    (episode, reply._replace(text=text, stop="stop" if stopped else "length"))
-                )
-                del self.under_way[episode]
-        return ended
+    def read(self, rows: list[Row]) -> Tensor:
+        """Compute what the cache lacks of each row. Returns their last hidden states, [N, H]."""
+        branches: dict[int, Branch] = {}  # by their last node, which equal rows share
+        for row in rows:
+            _, start, end = self.cache.add(row)
+            # The cache holds no hidden states, so a last token is computed even if it is there.
+            branches.setdefault(row.path[-1], Branch(row, min(start, end - 1), end))
+        last: dict[int, Tensor] = {}
+        for batch in self.passes(branches.values()):
+            ends = itertools.accumulate(end - start for _, start, end in batch)
+            hidden = self.model.read(batch, self.cache)[self.model.tensor([i - 1 for i in ends])]
+            last |= zip([row.path[end - 1] for row, _, end in batch], hidden, strict=True)
+        return torch.stack([last[row.path[-1]] for row in rows])
 
-    def next_replies(
-        self, episodes: list[Episode], max_tokens: int
-    ) -> Iterator[tuple[Episode, Reply]]:
-        self.admit(episodes)
-        for _ in range(STEPS_BETWEEN_LOOKS if self.under_way else 0):
-            if ended := self.step(max_tokens):
-                return iter(ended)
-        return iter(())
+    def passes(self, branches: Iterable[Branch]) -> Iterator[list[Branch]]:
+        """Share them out among forward passes. A long one is prefilled in chunks."""
+        batch, room = list[Branch](), self.budget
+        for row, start, end in branches:
+            while start < end:
+                cut = min(start + self.budget, end)
+                # A segment's images are encoded together, so the cut moves past the last of them.
+                next_images = min((i for i in row.images if i >= cut), default=end)
+                for i in range(cut, next_images):
+                    if row.tokens[i] in self.model.placeholders:
+                        cut = i + 1
+                if batch and cut - start > max(room, 1):
+                    yield batch
+                    batch, room = [], self.budget
+                batch.append(Branch(row, start, cut))
+                room -= cut - start - 1  # decoding, one token a row, is never split
+                start = cut
+        yield batch
+
+    def read_alone(self, row: Row) -> Tensor:
+        """`read`, in the kind of cache that the model brings. Each turn starts from the prompt."""
+        start = len(row.tokens) - 1
+        if self.own_cache is None:
+            start, self.own_cache = 0, transformers.DynamicCache(config=self.model.network.config)
+        return self.model.read([Branch(row, start, len(row.tokens))], self.own_cache)[-1:]
