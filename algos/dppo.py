@@ -37,7 +37,7 @@ from shared.errors import require
 from shared.evaluation import evaluate, score_and_keep_best
 from shared.flags import Adjustable, Count, Fraction, Positive, Weight
 from shared.hardware import compiled, init_torch
-from shared.make_envs import make_envs
+from shared.make_envs import ControlFlags, make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
 from shared.pretrained import FinetuneFlags, load_pretrained
 from shared.run import Run
@@ -45,7 +45,7 @@ from shared.vector_env import VectorEnv
 
 
 @dataclass
-class Args(FinetuneFlags):
+class Args(FinetuneFlags, ControlFlags):
     """The algorithm's settings. --env, --seed, the run folder and the hardware are inherited."""
 
     total_steps: Adjustable[Count] = 1_228_800

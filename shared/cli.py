@@ -52,10 +52,8 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
             forgotten.add("device")
         saved = {k: x for k, x in read_config(given).items() if k in typed.keys() - forgotten}
         args = with_saved(given, argv, saved, given.run_dir)
-    elif typed.get("init_from"):
-        from shared.init_from import inherited_defaults
-
-        args = with_saved(given, argv, inherited_defaults(given), given.init_from)
+    elif typed.get("init_from") and hasattr(given, "inherited_defaults"):
+        args = with_saved(given, argv, given.inherited_defaults(), given.init_from)
         require(args.env, f"{args.init_from} was cloned without an environment. Pass --env.")
 
     check_ranges(args)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from shared import flags
+from shared import flags, pretrained
 from shared.config import RunFlags
 from shared.errors import UserError, require, say
 from shared.flags import Adjustable, Count, Kwargs, PerCall, Port, Seconds, Whole, flag, is_remote
@@ -86,6 +86,8 @@ class ControlFlags(RecordingFlags):
     """Iterations between scores on a separate environment, which keep the best policy. 0: never."""
     best: PerCall[bool] = False
     """With --eval, take that policy instead of the latest."""
+
+    inherited_defaults = pretrained.inherited_defaults  # cli.py asks for them, under --init-from
 
 
 def make_envs(

@@ -1,27 +1,110 @@
-"""Starting from the policy of another run, usually one of clone.py. init_from.py does the work."""
+"""`--init-from`: the settings and weights that a run takes from another, usually from a clone."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
 
 from torch import nn
 
-from shared.flags import Whole
-from shared.make_envs import ControlFlags
+from shared.errors import require, warn
+from shared.flags import Whole, flag, is_remote
+from shared.normalizers import ObservationNormalizer
+from shared.storage.checkpoints import CHECKPOINT, load_checkpoint
+from shared.storage.resuming import Config, check_types, open_config
 from shared.vector_env import VectorEnv
+
+SHAPE: Config = {"hidden_size": 1, "horizon": 1, "depth": 2}  # if a script has no such flag
+SAMPLER = ("policy", "replan", "denoise_steps", "init_std", "min_std", "noise_level")
+TRAINERS = {"gaussian": "ppo_mujoco.py", "flow": "fpo.py or dppo.py", "diffusion": "dppo.py"}
 
 
 @dataclass(kw_only=True)
-class FinetuneFlags(ControlFlags):
-    """Fine-tuning."""
+class FinetuneFlags:
+    """Starting from another run's policy."""
 
     init_from: str | None = None
     """Fine-tune the policy in this run folder, with more careful defaults: see docs/clone.md."""
     critic_warmup: Whole = 20
     """With --init-from, the first iterations, in which only the critic learns."""
+    finetune_defaults: ClassVar[dict] = {}  # a script's own, in place of its usual defaults
+
+
+def policy_kind(settings: Config) -> str:
+    """ppo_mujoco.py and fpo.py train one kind each, and so have no --policy."""
+    return settings.get("policy", "flow" if "denoise_steps" in settings else "gaussian")
+
+
+def inherited_defaults(args: FinetuneFlags) -> Config:
+    """The script's `finetune_defaults`, and the source's own policy and environment."""
+    source = open_config(str(args.init_from), "--init-from")
+    require("hidden_size" in source, f"{args.init_from} holds no control policy to start from.")
+    check_types({name: source[name] for name in SHAPE if name in source}, args, args.init_from)
+    source = SHAPE | source | {"policy": policy_kind(source), "env": source["env"] or ""}
+    # A Gaussian has no sampler to hand down. Where a script needs one, load_pretrained refuses it.
+    sampler = ("init_std",) if source["policy"] == "gaussian" else SAMPLER
+    names = {*SHAPE, *sampler, "env", "env_kwargs", "env_wrappers"} & vars(args).keys()
+    defaults = args.finetune_defaults | {name: source[name] for name in names if name in source}
+    for name, discount in getattr(args, "finetune_discounts", {}).items():
+        defaults[name] = round(discount ** (source.get("replan") or source["horizon"]), 4)
+    if least := args.finetune_defaults.get("denoise_steps"):  # a flow may take more steps
+        defaults["denoise_steps"] = max(least, defaults["denoise_steps"])
+    return defaults
+
+
+def check_action_units(config: Config, envs: VectorEnv) -> None:
+    """A policy cloned without an environment took its actions' bounds to be -1 and 1."""
+    space = envs.action_map
+    known = config["env"] and not ("demos" in config and is_remote(config["env"]))
+    require(
+        known or not (space.discrete or space.centre.any() or (space.radius != 1).any()),
+        f"The policy was cloned without --env, and {envs.name}'s actions do not span [-1, 1].\n"
+        f"Clone it again with --env {envs.name}.",
+    )
 
 
 def load_pretrained(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> None:
     """With --init-from, copy in the policy and its observation statistics, but not the critic."""
-    if args.init_from:
-        from shared.init_from import copy_policy
+    folder, own = args.init_from, SHAPE | vars(args)
+    if not folder:
+        return
+    resumed = own["resume"] and Path(run := own["run_dir"], CHECKPOINT).exists()
+    if resumed and load_checkpoint(Path(run), open_config(run)["run_id"])["state"]:
+        return  # the run has weights of its own by now, and the source may be gone
+    source = SHAPE | open_config(folder, "--init-from")
+    theirs, ours = policy_kind(source), policy_kind(own)
+    require(
+        theirs == ours,
+        f"{folder} holds a {theirs} policy, and this run would train a {ours} one.\n"
+        f"Fine-tune it with {TRAINERS.get(theirs)}, or clone a {ours} policy.",
+    )
+    check_action_units(source, envs)
+    state = load_checkpoint(Path(folder), source["run_id"])["state"]
+    require("agent" in state, f"{folder} has no trained weights yet. Resume it first.")
+    envs.check_version(state)
 
-        copy_policy(args, envs, agent)
+    saved, fixed = state["agent"], list(SHAPE)  # the weights fit no other values of these flags
+    if any(name.startswith("base.") for name in saved):  # two networks, sharing the steps out
+        fixed += ["trained_denoise_steps", "denoise_steps"]
+    elif ours == "diffusion":  # it knows only the noise levels of its own schedule
+        fixed += ["denoise_steps"]
+    for name in fixed:
+        needs = f"The policy in {folder} needs {flag(name)} {source.get(name)}"
+        require(own.get(name) == source.get(name), f"{needs}, in a script that has that flag.")
+
+    weights = {name: x for name, x in agent.state_dict().items() if not name.startswith("critic.")}
+    for name, fresh in weights.items():
+        weights[name] = saved.get(name, saved.get(name.replace("base.", "actor.", 1)))
+        found = "missing" if weights[name] is None else list(weights[name].shape)
+        require(
+            found == list(fresh.shape),
+            f"The policy in {folder} does not fit {own['env']}: its {name} is {found}, not "
+            f"{list(fresh.shape)}.\nThe observations and actions must be those it was trained on.",
+        )
+    require(("log_std" in saved) == ("log_std" in weights), f"{folder} has continuous actions.")
+    agent.load_state_dict(weights, strict=False)
+    for module in agent.modules():
+        if isinstance(module, ObservationNormalizer):
+            module.unscale_constant_features()
+    rollout = own["num_envs"] * own["num_steps"] * own.get("replan", 1)
+    if own["total_steps"] < (warmup := args.critic_warmup * rollout) + rollout:
+        warn(f"--critic-warmup takes {warmup:,} steps: the policy will not change.")

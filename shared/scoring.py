@@ -15,8 +15,8 @@ import torch
 from shared.errors import UserError, require, warn
 from shared.flags import is_remote, marked
 from shared.hardware import RandomState, seed_generators
-from shared.init_from import check_action_units
 from shared.make_envs import RecordingFlags
+from shared.pretrained import check_action_units
 from shared.run import load_trained, run_training
 from shared.storage.checkpoints import load_checkpoint, restore, storable, write_checkpoint
 from shared.storage.files import set_aside

@@ -136,7 +136,7 @@ def test_a_clone_without_an_environment_plays_only_where_its_units_hold(capsys):
     run_main(clone, *source, *settings)
     run_main(clone, "--eval", "--run-dir", "unit", "--env", "Hopper", "--eval-episodes", 1)
     run_main(ppo, "--init-from", "unit", "--env", "Hopper", *SIZES, "--total-steps", 40)
-    assert "the policy will not change" in capsys.readouterr().out
+    assert "the policy will not change" in capsys.readouterr().err
     assert checkpoint("unit")["state"]["agent"]["log_std"].exp().min() > 0.099
 
 
