@@ -175,7 +175,7 @@ def serve(pipe: int) -> None:
     handle_stops(lambda *_: None)
     os.register_at_fork(after_in_child=lambda: handle_stops(signal.SIG_DFL))
     faulthandler.enable()  # a crash or a hang then shows its frames
-    served = None
+    served: Any = None
     with suppress(EOFError, ConnectionError):
         while request := to_parent.recv_bytes():
             try:

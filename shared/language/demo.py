@@ -32,9 +32,9 @@ from shared.text_envs.tasks import Problems, find_class, limits_of, make_tasks
 
 # What --run-dir supplies. With another --env, the run's task settings do not apply.
 OF_MODEL = ["model", "processor_kwargs", "max_context"]
-WITHOUT_FLAGS = ["lora_rank", "system_prompt", "template_kwargs", "stop"]
 OF_TASK = ["env", "env_kwargs", "data", "eval_data", "prefill", "max_new_tokens", "max_turns"]
 OF_TASK += ["data_encoding"]
+WITHOUT_FLAGS = ["lora_rank", "system_prompt", "template_kwargs", "stop"]  # of the demo's own
 
 
 @dataclass
@@ -177,7 +177,8 @@ def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any]]:
         config = open_config(args.run_dir)
         require("model" in config and "max_turns" in config, f"{args.run_dir} is no language run.")
         same_task = args.env in ([], config["env"])
-        saved = {name: config[name] for name in OF_MODEL + OF_TASK * same_task if name in config}
+        names = OF_MODEL + OF_TASK if same_task else OF_MODEL
+        saved = {name: config[name] for name in names if name in config}
         args = with_saved(args, argv, saved, args.run_dir)
     check_ranges(args)
     require(args.env, "Name the environment to play with --env, such as --env search.")
@@ -189,6 +190,7 @@ def main(argv: list[str] | None = None) -> None:
     turn, index = divmod(args.seed, len(args.env))
     for limit, own in limits_of(find_class(args.env[index])).items():
         setattr(args, limit, getattr(args, limit) or own)
+    # Training's flags, under which the environment runs on this thread, once and with no limit.
     flags = LanguageFlags(concurrent_envs=False, env_retries=0, episode_timeout=math.inf)
     vars(flags).update({name: config[name] for name in WITHOUT_FLAGS if name in config})
     vars(flags).update(vars(args), temperature=args.temperature or 1.0)

@@ -77,10 +77,10 @@ def checked_flags(args: LanguageFlags) -> LanguageFlags:
     """A copy, with the default task if no flag names one."""
     args = copy.copy(args)
     args.env = args.env if args.env or args.data else ["compare"]
-    for name in ("reward", "columns", "tools") if args.env else ():
-        require(not getattr(args, name), f"{flag(name)} goes with --data, and without --env.")
-    for name in ("env_kwargs", "env_workers", "env_servers"):
-        require(args.env or not getattr(args, name), f"{flag(name)} goes with --env.")
+    of_data, of_env = ("reward", "columns", "tools"), ("env_kwargs", "env_workers", "env_servers")
+    place = "--data, and without --env" if args.env else "--env"
+    for name in of_data if args.env else of_env:
+        require(not getattr(args, name), f"{flag(name)} goes with {place}.")
     # A task that scores places in an image must know how far the processor would shrink it.
     if "max_pixels" in args.processor_kwargs and not args.env_servers:
         options = [tasks.option_names(tasks.find_class(name)) for name in args.env]
@@ -118,7 +118,7 @@ class TextEnvs(RunPart):
         self.groups: list[Group] = []  # drawn by this rank, and not yet handed over
         self.scored: list[Group] | None = None  # this rank's held-out ones, while they are played
         self.played: list[list[Episode]] = []
-        self.apart = False  # from a start to its end, no rank waits for another
+        self.under_way = False  # from a start to its end, when no rank waits for another
         self.in_run, self.skipped_batches = False, 0
         self.sampling_since: float | None = None
 
@@ -147,15 +147,15 @@ class TextEnvs(RunPart):
 
     def start(self, prompts: int, group_size: int) -> int:
         """Begin a group of episodes on each of `prompts` problems. Returns the sampler's seed."""
-        self.prompts, self.group_size, self.skips, self.apart = prompts, group_size, 0, True
-        self.long_batches = 0
-        self.draw_from(self.position)
+        self.prompts, self.group_size, self.under_way = prompts, group_size, True
+        self.skips = self.long_batches = 0  # in a row
+        self.begin_draw()
         entropy = [self.args.seed, self.position, ranks.rank()]  # a resumed run draws the same
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
-    def draw_from(self, position: int) -> None:
-        """The ranks take the problems in turn."""
-        self.numbers = itertools.count(position + ranks.rank(), ranks.world_size())
+    def begin_draw(self) -> None:
+        """The ranks take the problems in turn. `quota` is this rank's number of groups."""
+        self.numbers = itertools.count(self.position + ranks.rank(), ranks.world_size())
         self.quota = len(range(ranks.rank(), self.prompts, ranks.world_size()))
 
     def start_held_out(self) -> int | None:
@@ -170,7 +170,7 @@ class TextEnvs(RunPart):
         self.prompts = min(count, problems.size or count)
         mine = range(ranks.rank(), self.prompts, ranks.world_size())
         self.scored = [Group(*problems[i], i, self.args.eval_samples or 1) for i in mine]
-        self.quota, self.apart = len(mine), True
+        self.quota, self.under_way = len(mine), True
         for group in self.groups:  # carried episodes may hold every worker: they start again
             self.scheduler.withdraw(group)
         for group in self.scored:
@@ -188,7 +188,7 @@ class TextEnvs(RunPart):
         self.reports.progress(f"{'held-out' if held_out else 'groups'} {len(done)}/{self.quota}")
         if len(done) == self.quota and not self.unfinished_replies():
             is_over = self.end_held_out(done) if held_out else self.end_batch(done)
-            self.apart = not is_over
+            self.under_way = not is_over
             self.reports.enter("update" if self.reports.episodes and not held_out else "other")
         elif len(done) < self.quota and not held_out:
             # With --max-lag, a group that ends makes room for another.
@@ -197,7 +197,7 @@ class TextEnvs(RunPart):
                 self.groups.append(Group(*self.train[number], number, self.group_size))
                 self.scheduler.add(self.groups[-1])
                 self.position = number + 1
-        return self.apart
+        return self.under_way
 
     def unfinished_replies(self) -> list[Episode]:
         """Giving these up would favour short replies. A server goes on with its own meanwhile."""
@@ -216,15 +216,15 @@ class TextEnvs(RunPart):
         if all(episode.skipped for episode in dropped):
             self.long_batches += 1
             require(self.long_batches < MAX_LONG, f"No prompt fits. {last_error(dropped)}")
-            self.draw_from(self.position)
-            return False
-        self.skips += 1
-        self.skipped_batches += 1
-        warn("Every episode of a batch was lost, so it is skipped.")
-        if self.skips == MAX_SKIPS:
-            raise EnvironmentsGone(f"{MAX_SKIPS} batches in a row were lost. {last_error(dropped)}")
-        time.sleep(SKIP_PAUSE * (2**self.skips - 1))
-        self.draw_from(self.position)
+        else:
+            self.skips += 1
+            self.skipped_batches += 1
+            warn("Every episode of a batch was lost, so it is skipped.")
+            if self.skips == MAX_SKIPS:
+                why = f"{MAX_SKIPS} batches in a row were lost. {last_error(dropped)}"
+                raise EnvironmentsGone(why)
+            time.sleep(SKIP_PAUSE * (2**self.skips - 1))
+        self.begin_draw()
         return False
 
     def end_held_out(self, done: list[Group]) -> bool:
@@ -321,7 +321,8 @@ class TextEnvs(RunPart):
         room = self.chat.max_context
         why = f"{source}: the prompt has {length} tokens and the context holds {room}."
         require(self.args.skip_long_prompts, f"{why} See --max-context and --skip-long-prompts.")
-        self.scheduler.counts["long_prompts", env] += not group.dropped
+        if not group.dropped:  # a problem counts once
+            self.scheduler.counts["long_prompts", env] += 1
         group.dropped.append(DroppedEpisode(env, False, why, skipped=True))
         self.scheduler.release(attempt)
 
@@ -392,7 +393,7 @@ class TextEnvs(RunPart):
     def interrupt(self, error: BaseException) -> bool:
         under_way = [e for group in self.groups for e in self.scheduler.episodes_of(group)]
         self.reports.save_failed_batch(self.reports.episodes or under_way, error)
-        return self.apart
+        return self.under_way
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position, "data": self.train.identity}

@@ -220,7 +220,7 @@ class Attempt:
     """One try at one episode of a group."""
 
     group: Group
-    place: int
+    place: int  # in the group
     failures: int = 0  # of earlier attempts
     not_before: float = 0.0
     avoid: Host | None = None  # on which the last one failed
@@ -228,7 +228,7 @@ class Attempt:
     slot: Slot = field(init=False)
     call: Future[Outcome] | None = None  # None while it is the sampler's turn
     prefill: str = ""
-    wanted: bool = True
+    wanted: bool = True  # until its group is withdrawn
     sampling: bool = False  # its reply is under way
     leaving: bool = False  # its last reply has been sent
 
@@ -243,7 +243,7 @@ class Scheduler:
         self.pass_seconds = 0.0  # that the sampler last took
         self.durations: defaultdict[Any, deque] = defaultdict(lambda: deque(maxlen=9))  # of calls
         self.counts: Counter[tuple[str, str]] = Counter()  # of failures, by kind and environment
-        self.explained: set[tuple[str, str]] = set()
+        self.explained: set[tuple[str, str]] = set()  # those that have been shown whole
 
     def add(self, group: Group) -> None:
         missing = group.size - len(group.episodes) - len(group.dropped)
@@ -356,8 +356,10 @@ class Scheduler:
     def report(self, kind: str, env: str, error: str) -> None:
         """The first error of its kind is shown whole, and after that a line an iteration."""
         if not self.counts[kind, env]:
-            gist = error.strip().rpartition("\n")[2][:300]
-            frames = "" if (kind, env) in self.explained else error.strip().rpartition("\n")[0]
-            tqdm.write(printable(f"warning: {env} failed: {gist}\n{frames}".strip()), sys.stderr)
+            frames, _, gist = error.strip().rpartition("\n")
+            text = f"warning: {env} failed: {gist[:300]}"
+            if frames and (kind, env) not in self.explained:
+                text += f"\n{frames}"
+            tqdm.write(printable(text), sys.stderr)  # not `warn`, since each rank has its own
             self.explained.add((kind, env))
         self.counts.update([(kind, env), ("env_restarts", env)])

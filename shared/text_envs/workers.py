@@ -172,13 +172,12 @@ class ServerEnv(WorkerEnv):
 
     def exchange(self, method: str, *arguments: Any) -> bytes:
         request: dict[str, Any] = {"call": method}
-        match method, *arguments:
-            case "open", task:
-                request |= {"env": task.name, "split": task.split}
-            case "reset", seed:
-                request |= {"seed": seed}
-            case "step", reply:
-                request |= {"reply": str(reply), "about": json.dumps(vars(reply))}
+        if method == "open":
+            request |= {"env": arguments[0].name, "split": arguments[0].split}
+        elif method == "reset":
+            request |= {"seed": arguments[0]}
+        elif method == "step":
+            request |= {"reply": str(arguments[0]), "about": json.dumps(vars(arguments[0]))}
         if not self.connection:
             self.connect()
         with suppress(ConnectionClosed):  # the server's last words may still be there to read
