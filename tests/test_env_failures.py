@@ -160,7 +160,7 @@ def test_one_slow_episode_does_not_hold_the_others_up(tiny):
 
 def test_groups_done_show_in_the_bar(monkeypatch, capsys):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    Progress(0, 9, "tokens").note("groups 3/8")
+    Progress(0, 9).note("groups 3/8")
     assert "groups 3/8" in capsys.readouterr().err
 
 

@@ -1,8 +1,11 @@
 """Text environments in worker processes: a trainer's own, and those of envs.serve."""
 
 import os
+import re
 import resource
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import pytest
 import torch
 from helpers import (
     ENVIRON,
+    ROOT,
     finish,
     held_out,
     load_language,
@@ -232,3 +236,16 @@ def test_a_server_runs_only_what_it_was_started_with(serve):
         start_module("envs.serve", "--env", "compare", "--host", "0.0.0.0", env=environ)
     )
     assert status == 1 and "needs a shared key" in err
+
+
+def test_a_servers_requirements_name_all_that_it_imports():
+    code = """if True:
+        import sys, numpy, PIL.Image, psutil, tyro, websockets, msgpack, tqdm
+        before = {name.split(".")[0] for name in sys.modules} | sys.stdlib_module_names
+        import envs.serve
+        print(*sorted({name.split(".")[0] for name in sys.modules if name[0] != "_"} - before))
+    """
+    out = subprocess.check_output([sys.executable, "-c", code], env=ENVIRON, text=True)
+    listed = re.findall(r"(?m)^\w+", (ROOT / "envs/requirements/server.txt").read_text())
+    assert out.split() == ["envs", "shared"]
+    assert listed == ["numpy", "pillow", "psutil", "tyro", "websockets", "msgpack", "tqdm"]
