@@ -29,7 +29,7 @@ BOOKKEEPING |= {"micro_batch_size", "micro_batch_tokens", "sample_batch_size", "
 BOOKKEEPING |= {"activation_checkpointing", "skip_zero_gradients", "normalization", "tokenizer"}
 BOOKKEEPING |= {"host", "port", "env_servers", "env_retries"}
 BOOKKEEPING |= {"env_timeout", "episode_timeout", "client_wait"}
-BOOKKEEPING |= {"sampler", "sampler_urls", "sampler_timeout", "shard_checkpoints"}
+BOOKKEEPING |= {"sampler", "sampler_urls", "sampler_timeout", "shard_checkpoints", "data_encoding"}
 
 
 @dataclass
