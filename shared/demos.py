@@ -1,46 +1,39 @@
 """Demonstrations as clone.py wants them: checked against the environment, and cut into chunks."""
 
-import copy
 import hashlib
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from shared.buffers import Batch
-from shared.errors import UserError, require
+from shared.errors import UserError, require, say, warn
 from shared.flags import Fraction, Movable, is_remote, same_env
-from shared.formats.demo_files import read_demos
+from shared.formats.demo_files import Demos, read_demos
 from shared.make_envs import RecordingFlags
 from shared.simulators.spaces import ActionMap, ObservationMap
 
 SLACK = 1e-3  # rounding in a file's scaling may take an action this far past its bound
 
 
-@dataclass
-class DemoFiles:
+@dataclass(kw_only=True)
+class CloneFlags(RecordingFlags):
+    """The demonstrations."""
+
     demos: Movable[str | None] = None
     """A zarr, a Minari dataset, a robomimic HDF5 or a DPPO npz, such as --save-demos writes."""
     normalization: Movable[str | None] = None
     """The ranges an npz was scaled by, or none. Default: in it, or normalization.npz beside it."""
     obs_keys: list[str] = field(default_factory=list)
     """The observations to join, in order. Default: the environment's, or the format's usual."""
-    _: KW_ONLY
     mask: str | None = None
     """Use only the episodes in this mask of a robomimic file, such as train or 20_percent."""
     holdout: Fraction = 0.03
     """The share of episodes, rounded down, that is not trained on but gives the held-out loss."""
-
-
-@dataclass
-class CloneFlags(RecordingFlags, DemoFiles):
-    """All that plumbing alone reads, in clone.py."""
-
     env: str | None = None  # type: ignore[assignment]
     """The environment, for its action bounds and for --eval. Default: the one the file names."""
 
@@ -81,22 +74,23 @@ def is_plain(key: str, value: Any) -> bool:
     return bool(re.fullmatch(r"[\w -]*", value)) and not (names_a_place or os.path.exists(value))
 
 
-def open_env(args: CloneFlags) -> Any:
+def open_env(name: str | None, kwargs: dict[str, Any], wrappers: list[str]) -> Any:
     from shared.simulators.gym_envs import Recipe  # a remote environment needs no Gymnasium
 
-    return Recipe(str(args.env), args.env_kwargs, args.env_wrappers).make()
+    return Recipe(str(name), kwargs, wrappers).make()
 
 
-def spaces_of(args: CloneFlags) -> tuple[Any, Any]:
-    with open_env(args) as env:
-        spaces = env.observation_space, env.action_space
-    return spaces
-
-
-def observation_keys(args: CloneFlags) -> list[str]:
-    """The keys of a Dict observation, in the order in which they are flattened."""
-    space = spaces_of(args)[0] if is_local(args.env) else None
-    return list(space) if isinstance(space, Mapping) else []
+def recorded_env(args: CloneFlags, demos: Demos) -> tuple[str | None, dict[str, Any]]:
+    """--env and --env-kwargs, completed by what the file says."""
+    env = args.env or registered_env(demos.env, str(args.demos))
+    own = demos.env_kwargs if same_env(env, demos.env) else {}
+    for key in own.keys() - args.env_kwargs.keys():
+        require(
+            is_plain(key, own[key]),
+            f"{args.demos} has the option {key}={own[key]!r:.80}, and may give only numbers and "
+            f"words, no path. Give it yourself: --env-kwargs {key}=VALUE",
+        )
+    return env, own | args.env_kwargs
 
 
 class Demonstrations:
@@ -109,33 +103,22 @@ class Demonstrations:
 
     def __init__(self, args: CloneFlags, device: torch.device) -> None:
         require(args.demos, "Name a file of demonstrations with --demos.")
-        mask, holdout = getattr(args, "mask", None), getattr(args, "holdout", 0)
-        require(holdout < 1, "--holdout 1 would leave nothing to train on.")
-        demos = read_demos(
-            str(args.demos), args.normalization, args.obs_keys, observation_keys(args), mask
-        )
+        require(args.holdout < 1, "--holdout 1 would leave nothing to train on.")
+        keys = []  # of a Dict observation, in the order in which they are flattened
+        if is_local(args.env):
+            with open_env(args.env, args.env_kwargs, args.env_wrappers) as env:
+                keys = list(getattr(env.observation_space, "keys", list)())
+        demos = read_demos(str(args.demos), args.normalization, args.obs_keys, keys, args.mask)
         content = b"".join(x.tobytes() for x in (demos.obs, demos.actions, demos.lengths))
         self.digest, self.version = hashlib.sha256(content).hexdigest(), demos.version
-        args = copy.copy(args)
-        args.env = args.env or registered_env(demos.env, str(args.demos))
-        if same_env(args.env, demos.env):
-            for key in demos.env_kwargs.keys() - args.env_kwargs.keys():
-                require(
-                    is_plain(key, demos.env_kwargs[key]),
-                    f"{args.demos} has the option {key}={demos.env_kwargs[key]!r:.80}, and may "
-                    f"give only numbers and words, no path. Give it yourself: --env-kwargs {key}=",
-                )
-            args.env_kwargs = demos.env_kwargs | args.env_kwargs
-        self.env, self.env_kwargs = args.env, args.env_kwargs
-        if is_local(args.env):
-            with open_env(args) as env:  # a task may observe and act otherwise than its data does
-                if convert := getattr(env.unwrapped, "convert_demos", None):
-                    demos.obs, demos.actions = convert(demos.obs, demos.actions, demos.lengths)
-        self.obs_size, self.action_size = demos.obs.shape[1], demos.actions.shape[1]
-        self.discrete = False
-        actions = self.fit(demos.actions, args) if is_local(args.env) else demos.actions
+        self.env, self.env_kwargs = recorded_env(args, demos)
+        actions, self.action_size, self.discrete = demos.actions, demos.actions.shape[1], False
+        if is_local(self.env):
+            with open_env(self.env, self.env_kwargs, args.env_wrappers) as env:
+                actions = self.fit(demos, env, args)
+        self.obs_size = demos.obs.shape[1]
         require(
-            is_local(args.env) or np.abs(actions).max() <= 1 + SLACK,
+            is_local(self.env) or np.abs(actions).max() <= 1 + SLACK,
             f"The actions in {args.demos} reach {np.abs(actions).max():.3g}, beyond [-1, 1].\n"
             "Name the environment with --env, so that they can be scaled by its bounds.",
         )
@@ -151,45 +134,46 @@ class Demonstrations:
             self.columns["action"] = self.columns["action"].float()
         # Whole episodes, since a step's neighbours would give its action away.
         rank = np.random.default_rng(0).permutation(len(demos.lengths))
-        is_held = torch.tensor(np.repeat(rank < int(holdout * len(rank)), demos.lengths))
+        is_held = torch.tensor(np.repeat(rank < int(args.holdout * len(rank)), demos.lengths))
         self.held_out = {name: x[is_held] for name, x in self.columns.items()}
         self.columns = {name: x[~is_held] for name, x in self.columns.items()}
-        print(
+        say(
             f"{args.demos}: {len(demos.lengths):,} episodes, {len(actions):,} steps, "
-            f"{self.obs_size} observation and {demos.actions.shape[1]} action values",
-            flush=True,
+            f"{self.obs_size} observation and {demos.actions.shape[1]} action values"
         )
 
-    def fit(self, actions: np.ndarray, args: CloneFlags) -> np.ndarray:
-        """The actions as a policy in --env would choose them."""
-        observation_space, action_space = spaces_of(args)
-        obs_size, space = ObservationMap(observation_space).size, ActionMap.of(action_space)
-        require(not space.choices, f"{args.env}'s {action_space} actions cannot be cloned.")
+    def fit(self, demos: Demos, env: Any, args: CloneFlags) -> np.ndarray:
+        """The actions as a policy in `env` would choose them."""
+        # A task may observe and act otherwise than its data does.
+        if convert := getattr(env.unwrapped, "convert_demos", None):
+            demos.obs, demos.actions = convert(demos.obs, demos.actions, demos.lengths)
+        actions, space = demos.actions, ActionMap.of(env.action_space)
+        require(not space.choices, f"{self.env}'s {env.action_space} actions cannot be cloned.")
         for what, found, wanted in (
-            ("observations", self.obs_size, obs_size),
+            ("observations", demos.obs.shape[1], ObservationMap(env.observation_space).size),
             ("actions", self.action_size, 1 if space.discrete else space.size),
         ):
             require(
                 found == wanted,
-                f"The {what} in {args.demos} have {found} values, but {args.env}'s have {wanted}.",
+                f"The {what} in {args.demos} have {found} values, but {self.env}'s have {wanted}.",
             )
         self.action_size, self.discrete = space.size, space.discrete
         if not space.discrete:
             # The environment clips, so an action past a bound did what the bound does.
             clipped = actions.clip(space.low, space.high)
             if share := (np.abs(clipped - actions) > SLACK).mean():
-                print(f"warning: {share:.1%} of the action values are clipped to their bounds")
+                warn(f"{share:.1%} of the action values are clipped to their bounds")
             actions = (clipped - space.centre) / np.where(space.radius > 0, space.radius, 1)
             require(
                 args.policy != "diffusion" or np.abs(actions).max() <= 1 + SLACK,
-                f"A diffusion policy needs action bounds, which {args.env} lacks. Clone a flow.",
+                f"A diffusion policy needs action bounds, which {self.env} lacks. Clone a flow.",
             )
             return actions
         choices = actions[:, 0] - space.start
         nearest = choices.round().clip(0, space.size - 1)
         require(
             np.abs(choices - nearest).max() < SLACK,
-            f"The actions in {args.demos} are not among the {space.size} choices of {args.env}.",
+            f"The actions in {args.demos} are not among the {space.size} choices of {self.env}.",
         )
         return nearest.astype(np.int64)
 

@@ -1,19 +1,145 @@
-"""Scoring a control policy. scoring.py does the work."""
+"""Scoring a control policy, for --eval and --eval-every, and filming or recording it."""
 
+import inspect
+import json
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from shared.make_envs import ControlFlags, RecordingFlags
+import numpy as np
+import torch
+
+from shared.errors import UserError, require, say, warn
+from shared.flags import is_remote, marked
+from shared.formats import demo_files, export, video
+from shared.hardware import RandomState, seed_generators
+from shared.make_envs import RecordingFlags, chunk_length
+from shared.pretrained import check_action_units
+from shared.run import load_trained, run_training
+from shared.storage.checkpoints import load_checkpoint, restore, storable, write_checkpoint
+from shared.storage.files import set_aside
+from shared.storage.resuming import check_unchanged, read_config
+
+BEST = "best.pt"
 
 
 def evaluate(args: RecordingFlags, envs: Any, agent: Any) -> dict[str, float]:
     """Score `agent.act` with the weights in --run-dir, or inside a training loop as it is now."""
-    from shared import scoring
+    if run := run_training(agent):
+        result = score_in_training(args, envs, agent) | {"step": run.row.get("step", run.step)}
+    else:
+        checkpoint = load_agent(args, envs, agent)
+        if args.export:
+            replan = chunk_length(args) if vars(args).get("horizon", 1) > 1 else None
+            policy = export.Exported(envs, agent, args.greedy, replan, has_mask(envs, agent))
+            export.export(policy, Path(args.export), checkpoint["run_id"])
+        result = score(args, envs, agent) | {"step": checkpoint["step"]}
+        # Denoising from zero can be far worse than sampling, for a policy with several modes.
+        if args.greedy and hasattr(agent, "denoise_steps") and not is_remote(args.env):
+            envs.restart()
+            sampling = replace(args, greedy=False, video=False, save_demos=None)
+            result |= headline(score(sampling, envs, agent), "sampled_")
+    say(json.dumps(result))
+    return result
 
-    return scoring.evaluate(args, envs, agent)
 
-
-def score_and_keep_best(args: ControlFlags, envs: Any, agent: Any) -> dict[str, float]:
+def score_and_keep_best(args: RecordingFlags, envs: Any, agent: Any) -> dict[str, float]:
     """For --eval-every: the `eval/` scalars. The best policy so far goes to best.pt."""
-    from shared import scoring
+    run, result = run_training(agent), score_in_training(args, envs, agent)
+    assert run, "hand the agent to Run, as one of its parts"
+    path, run_id, best = run.folder / BEST, run.config["run_id"], -math.inf
+    try:
+        best = load_checkpoint(run.folder, run_id, BEST)["score"] if path.exists() else best
+    except UserError:
+        aside = set_aside(path, "best.damaged.pt")
+        warn(f"{path} is damaged or another run's. It is now {aside}, and the best starts afresh.")
+    if result["episodic_return"] >= best:
+        about = {"run_id": run_id, "step": envs.steps, "score": result["episodic_return"]}
+        state = {"agent": storable(agent.state_dict(), False, "agent")}
+        write_checkpoint(run.folder, about | {"state": state}, BEST)
+    return headline(result, "eval/")
 
-    return scoring.keep_best(args, envs, agent)
+
+def headline(result: dict[str, float], prefix: str) -> dict[str, float]:
+    kept = ("episodic_return", "success_rate", "info")
+    return {prefix + name: x for name, x in result.items() if name.partition("/")[0] in kept}
+
+
+def score_in_training(args: RecordingFlags, envs: Any, agent: Any) -> dict[str, float]:
+    """On a separate environment, from the same starts each time. Training is none the wiser."""
+    with ExitStack() as stack:
+        stack.callback(RandomState().load_state_dict, RandomState().state_dict())
+        seed_generators(args.seed)
+        if run_training(envs):
+            envs = envs.scoring_copy()
+            seed_generators(args.seed)
+            envs.restart()
+        return score(args, envs, agent)
+
+
+def load_agent(args: RecordingFlags, envs: Any, agent: Any) -> dict[str, Any]:
+    """Returns the checkpoint."""
+    config, folder = read_config(args), Path(str(args.run_dir))
+    check_unchanged(args, config, marked(args, "adjustable") | {"seed", "env_kwargs", "replan"})
+    check_action_units(config, envs)
+    checkpoint = load_trained(args, agent=agent)
+    envs.check_version(checkpoint["state"])
+    if "envs" in checkpoint["state"]:
+        envs.check_name(checkpoint["state"]["envs"]["name"])
+    if args.best:
+        require((folder / BEST).exists(), f"{folder} has no {BEST}. Train with --eval-every.")
+        checkpoint = load_checkpoint(folder, config["run_id"], BEST)
+        restore(checkpoint, {"agent": agent})
+    return checkpoint
+
+
+def has_mask(envs: Any, agent: Any) -> bool:
+    """Whether the environment says which actions are legal, and `agent.act` takes that."""
+    return envs.action_mask is not None and "mask" in inspect.signature(agent.act).parameters
+
+
+@torch.no_grad()
+def play_episode(args: RecordingFlags, envs: Any, agent: Any, film: Callable) -> list[list[Any]]:
+    """Returns its steps, for --save-demos: none if a remote client did not see it through."""
+    device, steps, counted = next(agent.parameters()).device, [], len(envs.finished)
+    while True:
+        obs = envs.obs if isinstance(envs.obs, dict) else torch.as_tensor(envs.obs, device=device)
+        mask = [torch.as_tensor(envs.action_mask, device=device)] if has_mask(envs, agent) else []
+        plan = agent.act(obs, args.greedy, *mask).cpu().numpy()
+        is_chunk = plan.ndim == 3  # [1, H, A]
+        for action in plan.swapaxes(0, 1)[: chunk_length(args)] if is_chunk else [plan]:
+            film()
+            obs, outcome = envs.obs, envs.step(action)
+            if args.save_demos and outcome.get("valid", [True])[0]:
+                taken = envs.action_map(action).reshape(len(action), -1)
+                row = obs, taken, outcome["reward"], outcome["terminated"]
+                steps.append([torch.as_tensor(x[:1]).cpu().numpy() for x in row])
+            if not envs.lengths[0]:
+                return steps if len(envs.finished) > counted else []
+
+
+def score(args: RecordingFlags, envs: Any, agent: Any) -> dict[str, float]:
+    """One episode after another. The first to end among parallel copies would be the short ones."""
+    steps = []
+    if args.save_demos:
+        demo_files.check_destination(Path(args.save_demos))
+    if args.video:
+        with video.filming(envs.simulator.envs[0], Path(str(args.run_dir), "video.mp4")) as film:
+            steps += play_episode(args, envs, agent, film)
+    while len(envs.finished) < args.eval_episodes:
+        steps += play_episode(args, envs, agent, film=lambda: None)
+
+    returns, lengths, _ = map(np.array, zip(*envs.finished, strict=True))
+    if args.save_demos:
+        obs, actions, rewards, terminated = map(np.concatenate, zip(*steps, strict=True))
+        source = (envs.name, {}) if is_remote(args.env) else (args.env, args.env_kwargs)
+        demos = demo_files.Demos(obs, actions, lengths, *source)
+        demo_files.write_demos(Path(args.save_demos), demos, rewards, terminated)
+        say(f"Recorded {len(lengths):,} episodes in {args.save_demos}")
+
+    result = {name.removeprefix("charts/"): x for name, x in envs.episode_stats().items()}
+    del result["return_last_100"]
+    return result | {"episodic_return_std": float(returns.std())}

@@ -16,7 +16,7 @@ from shared.errors import require
 from shared.flags import Adjustable, Count, is_remote
 from shared.make_envs import ControlFlags, make_envs
 from shared.simulators.gym_envs import find_env_id
-from shared.simulators.spaces import is_image, leaves, name_of
+from shared.simulators.spaces import channels_first, is_image, leaves, name_of
 from shared.vector_env import VectorEnv
 
 Observation = dict[str, Tensor]  # "state", [N, S], and each image's stack, [N, K x C, H, W]
@@ -35,15 +35,6 @@ class PixelFlags(ControlFlags):
     threads: Adjustable[Count | None] = None
 
     minibatch_size = 1  # not a flag here: the script declares it, and plumbing reads it too
-
-
-def channels_first(images: Tensor) -> Tensor:
-    """[N, H, W], [N, H, W, C], [N, C, H, W] or a stack of either -> [N, channels, H, W]"""
-    if images.ndim == 3:
-        return images[:, None]
-    if images.shape[-1] <= min(images.shape[-3:-1]):
-        images = images.movedim(-1, -3)
-    return images.flatten(1, -3)
 
 
 def preprocessed(args: PixelFlags) -> PixelFlags:

@@ -89,6 +89,15 @@ def one_hot(values: Any, space: Any) -> Any:
     return xp.cat([xp.nn.functional.one_hot(x - start, n) for x, start, n in parts], 1).float()
 
 
+def channels_first(images: Any) -> Any:
+    """[N, H, W], [N, H, W, C], [N, C, H, W] or a stack of either -> [N, channels, H, W]"""
+    if images.ndim == 3:
+        return images[:, None]
+    if images.shape[-1] <= min(images.shape[-3:-1]):
+        images = images.movedim(-1, -3)
+    return images.flatten(1, -3)
+
+
 class ObservationMap:
     """Makes a batch of observations one float32 array. Discrete parts become one-hot.
 
