@@ -23,8 +23,8 @@ from envs import client
 from shared.buffers import minibatches
 from shared.errors import UserError
 from shared.pi05 import files
-from shared.pi05.inputs import Processor, pixel_values
-from shared.pi05.model import Backbone, Expert, model_inputs
+from shared.pi05.files import Processor
+from shared.pi05.model import Backbone, Expert, model_inputs, pixel_values
 from shared.pi05.robots import Pi05, Robots
 
 CPU = torch.device("cpu")
@@ -56,7 +56,9 @@ def dots(env="Dots", **settings):
 
 
 def collect(script, model, port=None, **settings):
-    args = script.Args(model, port=port or dots(env_kwargs={"time_limit": 5}), **SIZES | settings)
+    args = script.Args(
+        model=model, port=port or dots(env_kwargs={"time_limit": 5}), **SIZES | settings
+    )
     loaded = Pi05(args, CPU)
     with Robots(args, loaded) as envs:
         agent = script.Agent(loaded, envs.action_size, args)
@@ -95,7 +97,7 @@ def test_cached_velocities_and_gradients_are_the_models_own(model):
 
 @both
 def test_acting_is_the_models_own_sampling(model, script):
-    args = script.Args(model, **SIZES)
+    args = script.Args(model=model, **SIZES)
     loaded, obs, network = Pi05(args, CPU), observations(), files.load_network(model)
     agent, inputs = script.Agent(loaded, 2, args), model_inputs(network.config, obs)
     expected = network.sample_actions(**inputs, noise=torch.zeros(3, 4, 4), num_steps=5)
@@ -108,10 +110,10 @@ def test_acting_is_the_models_own_sampling(model, script):
 def test_prompts_are_those_of_transformers_processor():
     ours, texts = tiny_processor(), [" touch_the red\ndot", "dot"]
     states = np.array([[-1.5, 0.0], [0.999, 7.0]], np.float32)
-    assert ours.prompts(texts, states)[0] == "Task: touch the red dot, State: -1 128;\nAction: "
+    assert ours.prompt(texts[0], states[0]) == "Task: touch the red dot, State: -1 128;\nAction: "
     pictures = hf.SiglipImageProcessorPil(size={"height": 32, "width": 32}, image_seq_length=16)
     ours.state_width = 4
-    assert "State: -1 128 128 128;" in ours.prompts(texts, states)[0]
+    assert "State: -1 128 128 128;" in ours.prompt(texts[0], states[0])
     ours.state_width = 0
     theirs = hf.PI05Processor(pictures, tiny_processor().tokenizer, **ours.state.statistics)
     images = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
@@ -143,6 +145,8 @@ def test_both_kinds_of_statistics():
         {"state_q99": [1]},
         {"actions_std": [-1]},
         {"state_q01": "a"},
+        {"state_q01": [[0], [2]], "state_q99": [[4], [2]]},
+        {"actions_std": [None]},
     ):
         with pytest.raises(UserError):
             Processor(None, statistics | wrong)
@@ -185,7 +189,7 @@ def test_a_lerobot_checkpoint_loads_and_is_saved_for_from_pretrained(model, monk
     expected = {
         k: x.bfloat16().float() for k, x in as_lerobot(model, monkeypatch).state_dict().items()
     }
-    loaded = Pi05(fpo_pi05.Args("theirs", tokenizer=model, replan=3), CPU)
+    loaded = Pi05(fpo_pi05.Args(model="theirs", tokenizer=model, replan=3), CPU)
     loaded.save_pretrained(Path("ours"))
     assert_close(hf.PI05ForConditionalGeneration.from_pretrained("ours").state_dict(), expected)
     assert json.loads(Path("ours/processor_config.json").read_text()) == {
@@ -238,7 +242,7 @@ def test_the_flow_loss_by_hand():
 
 
 def test_the_denoising_steps_are_those_of_dppo(model):
-    args = dppo_pi05.Args(model, **SIZES)
+    args = dppo_pi05.Args(model=model, **SIZES)
     loaded = Pi05(args, CPU)
     agent, prefix = dppo_pi05.Agent(loaded, 2, args), loaded.backbone(observations())
     x = torch.randn(3, 5, 4, 4)

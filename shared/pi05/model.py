@@ -11,17 +11,29 @@ from transformers import DynamicCache
 from shared.buffers import Batch
 from shared.errors import require
 from shared.hardware import fingerprint
-from shared.pi05.inputs import pixel_values
-
-EXPERT_PARTS = ("embed_action_time", "model.dit", "action_out_proj")
 
 
 class Prefix(NamedTuple):
     """What the backbone made of B observations."""
 
-    layers: list[tuple[Tensor, Tensor]]  # keys and values, [B, heads, L, size]
+    keys: Tensor  # [B, layers, heads, L, size]
+    values: Tensor
     mask: Tensor  # [B, L]
     features: Tensor  # [B, F]: the mean of its last outputs, for a critic
+
+
+def pixel_values(images: Tensor, size: int) -> Tensor:
+    """uint8 [B, height, width, 3] -> [B, 3, size, size] in [-1, 1], centred on black.
+
+    This is lerobot's way, which trained the published weights. PI0ImageProcessor's differs.
+    """
+    pixels = images.permute(0, 3, 1, 2) / 255
+    if pixels.shape[2:] != (size, size):
+        height, width = (side * size // max(pixels.shape[2:]) for side in pixels.shape[2:])
+        pixels = F.interpolate(pixels, (height, width), mode="bilinear")
+        left, top = (size - width) // 2, (size - height) // 2
+        pixels = F.pad(pixels, (left, size - width - left, top, size - height - top))
+    return 2 * pixels - 1
 
 
 def model_inputs(config: Any, obs: Batch, trim: bool = True) -> Batch:
@@ -60,41 +72,30 @@ class Backbone:
         inputs, count = model_inputs(self.model.config, obs, trim=False), len(obs["tokens"])
         padded = math.ceil(count / self.batch_size) * self.batch_size
         rows = torch.arange(padded).clamp(max=count - 1)  # the last row fills the last batch up
-        parts = [
-            self.read({k: x[i] for k, x in inputs.items()}) for i in rows.split(self.batch_size)
-        ]
-
-        def join(tensors: Any) -> Tensor:
-            return torch.cat(list(tensors))[:count]
-
-        layers = [zip(*same, strict=True) for same in zip(*(p.layers for p in parts), strict=True)]
-        joined = [(join(keys), join(values)) for keys, values in layers]
-        return Prefix(joined, inputs["attention_mask"], join(p.features for p in parts))
+        batches = ({k: x[i] for k, x in inputs.items()} for i in rows.split(self.batch_size))
+        fields = zip(*map(self.read, batches), strict=True)
+        return Prefix(*(torch.cat(parts)[:count] for parts in fields))
 
     def read(self, inputs: Batch) -> Prefix:
         mask, pixels = inputs["attention_mask"], inputs["pixel_values"].to(self.precision)
-        embeds = self.model.embed_prefix(
-            inputs["input_ids"], pixels, inputs["pixel_attention_mask"]
-        )
+        ids, cameras = inputs["input_ids"], inputs["pixel_attention_mask"]
         out = self.model.vlm(
-            inputs_embeds=embeds,
+            inputs_embeds=self.model.embed_prefix(ids, pixels, cameras),
             attention_mask=mask,
             position_ids=mask.cumsum(-1) - 1,
             token_type_ids=torch.zeros_like(mask),  # one block, whose tokens all see each other
             use_cache=True,
         )
         features = (out.last_hidden_state.float() * mask[..., None]).sum(1) / mask.sum(1)[:, None]
-        layers = [(layer.keys.float(), layer.values.float()) for layer in out.cache.layers]
-        return Prefix(layers, mask, features)
+        keys = torch.stack([layer.keys for layer in out.cache.layers], dim=1)
+        values = torch.stack([layer.values for layer in out.cache.layers], dim=1)
+        return Prefix(keys.float(), values.float(), mask, features)
 
     def state_dict(self) -> dict[str, Any]:
         return {"origin": self.origin}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        require(
-            self.origin.startswith(state["origin"]),
-            "--model no longer holds the weights that this run started from. Point it at a copy.",
-        )
+        require(self.origin.startswith(state["origin"]), "This run started from another --model.")
 
 
 class Expert(nn.Module):
@@ -102,7 +103,8 @@ class Expert(nn.Module):
 
     def __init__(self, network: Any) -> None:
         super().__init__()
-        self.parts = nn.ModuleList(network.get_submodule(name) for name in EXPERT_PARTS)
+        names = ("embed_action_time", "model.dit", "action_out_proj")
+        self.parts = nn.ModuleList(map(network.get_submodule, names))
         self.run = network.forward
         self.chunk_shape = network.config.chunk_size, network.config.max_action_dim
 
@@ -110,11 +112,9 @@ class Expert(nn.Module):
         """The velocity, noise - action, at M points an observation: [B, M, H, D] and [B, M]."""
         draws, cache = x.shape[1], DynamicCache()
         # A new cache each time, because the model appends the chunk to the one that it is given.
-        for layer, pair in enumerate(prefix.layers):
-            keys, values = (part.repeat_interleave(draws, 0) for part in pair)
-            cache.update(keys, values, layer)
-        mask = prefix.mask.repeat_interleave(draws, 0)
-        out = self.run(
-            noise=x.flatten(0, 1), timestep=t.flatten(), attention_mask=mask, cache=cache
-        )
+        for layer in range(prefix.keys.shape[1]):
+            keys = prefix.keys[:, layer].repeat_interleave(draws, 0)
+            cache.update(keys, prefix.values[:, layer].repeat_interleave(draws, 0), layer)
+        noise, mask = x.flatten(0, 1), prefix.mask.repeat_interleave(draws, 0)
+        out = self.run(noise=noise, timestep=t.flatten(), attention_mask=mask, cache=cache)
         return out.logits.view_as(x)

@@ -1,9 +1,10 @@
 """What a pi0.5 script steps: remote environments, seen through the frozen backbone."""
 
 import math
-from dataclasses import KW_ONLY, dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,11 +21,11 @@ from shared.remote.plugrl import Observation
 from shared.run import Run, RunPart
 from shared.storage.checkpoints import peek
 
-LOSS_GROWTH, CLIPPED_SHARE = 10, 0.9  # beyond which we warn of a collapse
 
+@dataclass(kw_only=True)
+class Pi05Flags(EnvFlags):
+    """The model."""
 
-@dataclass
-class Pi05Files:
     model: Movable[str] = "lerobot/pi05_libero_finetuned"
     """A Hugging Face name or a folder, as transformers or lerobot saves a pi0.5."""
     tokenizer: Movable[str | None] = None
@@ -33,24 +34,17 @@ class Pi05Files:
     """A JSON file with the statistics of states and actions. Default: the model's own."""
     cameras: list[str] = field(default_factory=list)
     """The client's pictures to use, in the model's order. Default: all, sorted by name."""
-
-
-@dataclass
-class Pi05Flags(EnvFlags, Pi05Files):
-    """All that plumbing alone reads, in a pi0.5 script."""
-
-    env: str = "remote"
-    """The environments always run in clients: python -m envs.client."""
-    _: KW_ONLY
-    threads: Adjustable[Count | None] = None
     pad_state: bool = False
     """Pad the state in the prompt to the model's 32 numbers, as lerobot did up to 0.4.4."""
-    checkpoint_every: Adjustable[Count | None] = 1
-    eval_episodes: Adjustable[Count] = 50
     precision: Adjustable[Literal["auto", "fp32", "bf16"]] = "auto"
     """Of the frozen backbone; the expert is float32. auto is bf16 on a GPU that has it."""
+    env: str = "remote"
+    """The environments always run in clients: python -m envs.client."""
+    threads: Adjustable[Count | None] = None
+    checkpoint_every: Adjustable[Count | None] = 1
+    eval_episodes: Adjustable[Count] = 50
 
-    can_eval_untrained: ClassVar[bool] = True  # without --run-dir, --eval scores --model itself
+    can_eval_untrained = True  # without --run-dir, --eval scores --model itself
     # Not flags here: the script declares these itself, and plumbing reads them too.
     replan, micro_batch_size = 1, 1
 
@@ -59,27 +53,19 @@ class Pi05:
     """`--model`, loaded: `backbone`, `expert` and `processor`."""
 
     def __init__(self, args: Pi05Flags, device: torch.device) -> None:
-        require(
-            is_remote(args.env),
-            f"Leave out --env, and run it in a client: python -m envs.client --env {args.env}",
-        )
+        client = f"python -m envs.client --env {args.env}"
+        require(is_remote(args.env), f"Leave out --env, and run it in a client: {client}")
         config = files.read_config(args.model)
-        require(
-            args.replan <= config.chunk_size,
-            f"--replan {args.replan} is more than the model's chunk of {config.chunk_size} steps.",
-        )
+        steps, width = config.chunk_size, config.max_action_dim
+        require(args.replan <= steps, f"--replan is more than the model's chunk of {steps} steps.")
         self.source, self.device = args.model, device
         self.processor = files.load_processor(args.model, args.tokenizer, args.normalization)
-        require(
-            self.processor.actions.size <= config.max_action_dim,
-            f"The statistics cover more than the model's {config.max_action_dim} action values.",
-        )
-        self.processor.state_width = config.max_action_dim * getattr(args, "pad_state", False)
-        saved = (
-            peek(args.run_dir, "backbone") if args.run_dir and (args.resume or args.eval) else {}
-        )
-        origin = saved.get("origin", "")
-        network = files.load_original(args.model, origin)
+        self.processor.state_width = width if args.pad_state else 0
+        fits = self.processor.actions.size <= width
+        require(fits, f"The statistics cover more than the model's {width} action values.")
+        earlier_run = args.run_dir if args.resume or args.eval else None
+        saved = peek(earlier_run, "backbone") if earlier_run else {}
+        network = files.load_original(args.model, saved.get("origin", ""))
         precision = compute_dtype(args.precision, device)
         if device.type == "cuda" and precision != torch.float32:
             torch.set_float32_matmul_precision("high")  # TF32, for the float32 expert
@@ -94,7 +80,7 @@ class Pi05:
         files.save_model(network, self.processor, folder, step)
 
 
-class Robots(RunPart):
+class Robots(RunPart, AbstractContextManager):
     """`obs` is what to act on next, fit to be stored, and `prefix` is the backbone's reading of it.
 
     `obs` has the prompt's `tokens`, and the uint8 pictures under `images/<camera>`.
@@ -104,6 +90,7 @@ class Robots(RunPart):
         self.model, self.replan = model, args.replan
         self.remote = remote_envs(args, args.replan, pixels=True)
         self.action_size = self.remote.action_size
+        self.state_dict, self.load_state_dict = self.remote.state_dict, self.remote.load_state_dict
         try:
             self.cameras = self.check(args.cameras)
             self.obs = self.observe(self.remote.seen)
@@ -115,14 +102,9 @@ class Robots(RunPart):
     def check(self, chosen: list[str]) -> list[str]:
         remote, processor = self.remote, self.model.processor
         require(not remote.discrete, f"{remote.name} has Discrete actions, and pi0.5 needs a Box.")
-        for what, found, wanted in (
-            ("state", remote.obs_size, processor.state.size),
-            ("action", remote.action_size, processor.actions.size),
-        ):
-            require(
-                found == wanted,
-                f"{remote.name} has {found} {what} values, and the model's statistics {wanted}.",
-            )
+        found = f"{remote.obs_size} state values and {remote.action_size} action values"
+        wanted = f"{processor.state.size} state values and {processor.actions.size} action values"
+        require(found == wanted, f"{remote.name} has {found}. The statistics cover {wanted}.")
         sent = sorted(key for key in remote.seen if key.startswith("images/"))
         cameras = [f"images/{name}" for name in chosen] or sent
         require(cameras and set(cameras) <= set(sent), f"Check --cameras: the client sends {sent}.")
@@ -143,9 +125,8 @@ class Robots(RunPart):
         remote, space = self.remote, self.remote.action_map
         actions = chunks[:, : self.replan, : self.action_size].cpu().numpy()
         actions = self.model.processor.actions.undo(actions)
-        step: dict[str, Any] = remote.step_chunk(
-            (actions - space.centre) / space.radius.clip(1e-30)
-        )
+        actions = (actions - space.centre) / space.radius.clip(1e-30)  # a VectorEnv takes [-1, 1]
+        step: dict[str, Any] = remote.step_chunk(actions)
         self.obs = self.observe(remote.seen)
         self.prefix = self.model.backbone(self.obs)
 
@@ -165,30 +146,17 @@ class Robots(RunPart):
         self.remote.attach(run)
 
     def end_iteration(self) -> dict[str, int]:
-        loss, clipped = (
-            self.run.row.get(f"losses/{x}", math.nan) for x in ("flow_loss", "clipfrac")
-        )
+        loss = self.run.row.get("losses/flow_loss", math.nan)
+        clipped = self.run.row.get("losses/clipfrac", math.nan)
         self.least_loss = min(self.least_loss, loss)
-        if loss > LOSS_GROWTH * self.least_loss or clipped > CLIPPED_SHARE:
-            self.run.warn(
-                "collapse",
-                f"the policy may be about to collapse: losses/flow_loss is {loss:.3g} "
-                f"(once {self.least_loss:.3g}) and losses/clipfrac {clipped:.2f}. Lower --lr.",
-            )
+        if loss > 10 * self.least_loss or clipped > 0.9:
+            signs = f"flow_loss is {loss:.3g} (once {self.least_loss:.3g}), clipfrac {clipped:.2f}"
+            self.run.warn("collapse", f"the policy may be about to collapse: {signs}. Lower --lr.")
         return self.remote.end_iteration()
 
     def write_model(self, folder: Path, step: int) -> bool:
         self.model.save_pretrained(folder, step)
         return True
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.remote.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.remote.load_state_dict(state)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.remote.close()
