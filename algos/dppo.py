@@ -397,7 +397,7 @@ def update(
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
 
-        scalars = diagnostics(record, batch, args.clip)
+        scalars = diagnostics(record, samples, args.clip)
         if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
             break
     scalars["charts/policy_std"] = batch["std"].mean().item()
