@@ -51,7 +51,7 @@ def test_mistakes_are_named(capsys):
     folder("a", [1])
     with pytest.raises(UserError, match="charts/episodic_return"):
         table(capsys, metric="reward")
-    with pytest.raises(UserError, match="must end in .png"):
+    with pytest.raises(UserError, match=r"must end in \.png"):
         table(capsys, out=Path("a.doc"))
 
 
