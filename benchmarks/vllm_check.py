@@ -16,7 +16,7 @@ import tyro
 from common import print_table, read_metrics, save_results
 
 from algos import grpo_llm as grpo
-from shared.language.vllm_server import VllmServer
+from shared.language.vllm import VllmServer
 
 
 def record(url: str, file: Path) -> None:

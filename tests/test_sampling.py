@@ -1,13 +1,14 @@
 """Continuous batching, the KV cache, long episodes, importance weights and vLLM servers."""
 
+import base64
 import random
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import checkpoint, last_json, load_language, rows, run_main, sample
-from mock_vllm import MockVllm
+from helpers import checkpoint, free_port, last_json, load_language, rows, run_main, sample
+from mock_vllm import Handler, MockVllm
 from test_distributed import torchrun
 from test_language_model import chosen, count_tokens, gradient, load, own_log_probs, play
 from torch.testing import assert_close
@@ -211,6 +212,21 @@ def test_servers_sample_with_each_updates_weights(serve, script, kind, more, cap
     )
 
 
+def test_a_login_in_the_address_is_sent_and_a_proxy_is_not_used(serve, monkeypatch):
+    server, logins, answer = serve(), [], Handler.do_GET
+
+    def noting(handler):
+        logins.append(handler.headers["Authorization"])
+        answer(handler)
+
+    monkeypatch.setattr(Handler, "do_GET", noting)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    client = vllm.VllmServer(server.url.replace("http://", "me:p%40ss@") + "/v1/", 60, server.model)
+    assert client.url == server.url
+    assert set(logins) == {f"Basic {base64.b64encode(b'me:p@ss').decode()}"}
+
+
 def test_a_server_that_ignores_new_weights_shows_in_sampler_kl(serve, capsys):
     server = serve()
     server.load = lambda _: server.network
@@ -280,6 +296,7 @@ def test_a_wrong_server_is_refused_at_the_start(serve, tiny):
         ({"dev_mode": False}, [], "VLLM_SERVER_DEV_MODE=1"),
         ({}, ["--sampler", "builtin"], "goes with --sampler vllm"),
         ({}, ["--sampler-urls"], "needs --sampler-urls"),
+        ({}, ["--sampler-urls", "127.0.0.1:no-port"], "is no vLLM server"),
     ]:
         with pytest.raises(UserError, match=message):
             run_main(grpo, *flags_for(serve(**options), model=ours), *more)

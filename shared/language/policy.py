@@ -1,5 +1,6 @@
 """The model that a language script trains, its frozen reference, and their log-probabilities."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -42,10 +43,14 @@ class Policy(RunPart):
         self.args, self.chat, self.device = args, chat, device
         self.precision = compute_dtype(args.precision, device)
         self.servers: Any = None
-        if getattr(args, "sampler", "") == "vllm" or getattr(args, "sampler_urls", None):
+        if args.sampler == "vllm" or args.sampler_urls:  # a wrong server is refused before the wait
+            from shared.language.saving import fresh_copy
             from shared.language.vllm import VllmSampler
 
-            self.servers = VllmSampler(args, chat)  # refuses a wrong server before the long wait
+            require(args.sampler == "vllm", "--sampler-urls goes with --sampler vllm.")
+            copy = functools.partial(fresh_copy, self, self.precision)
+            urls, timeout = args.sampler_urls, args.sampler_timeout
+            self.servers = VllmSampler(urls, timeout, args.model, chat, copy)
         self.find_start(run_dir)
         network = self.load(self.stored_as, merged=False)
         if ranks.world_size() > 1:
@@ -149,7 +154,8 @@ class Policy(RunPart):
     def sampler(self, seed: int | None) -> BaseSampler:
         """One with the present weights, good until they move. Without a seed it is greedy."""
         if self.servers:
-            return self.servers.serving(self, seed)
+            self.servers.serve(self.model, self.backbone, seed)
+            return self.servers
         generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
         budget = PREFILL_FACTOR * self.args.micro_batch_tokens
         sampler = TokenSampler(self.sampling_model, self.chat, generator, budget)
@@ -227,7 +233,7 @@ class Policy(RunPart):
 
     def attach(self, run: Run) -> None:
         if self.servers:
-            self.servers.attach(run)
+            self.servers.home = run.folder / "sampler_weights"
         if self.precision != torch.float32:  # rounding depends on a micro-batch's shape
             run.limits["checks/ratio_error"] = 1.0
 
