@@ -123,7 +123,7 @@ def control_run(folder: Path, count: int, seed: int, timeout: float) -> dict[str
 
     def keeping(*arguments: Any) -> Batch:
         batches.append(rollout(*arguments))
-        return batches[-1]
+        return dict(batches[-1])  # a copy, since the script goes on to scale its rewards
 
     args = fpo.Args(env="remote", seed=seed, port=port, env_timeout=timeout, client_wait=60)
     args.num_envs, args.num_steps, args.minibatch_size = sum(CLIENT_SIZES), 16, 32
