@@ -48,9 +48,11 @@ class Hosted:
         """Makes all the environments now, so that no trainer has to wait for that."""
         self.recipe, first = recipe, recipe.make()
         space = first.observation_space
-        nested = isinstance(space, gym.spaces.Dict)
-        self.observe: Any = (Entries if nested else ObservationMap)(space)  # type: ignore[arg-type]
-        places = self.observe.places.values() if nested else ["states/obs"]
+        if isinstance(space, gym.spaces.Dict):
+            self.observe: Any = Entries(space)
+            places = list(self.observe.places.values())
+        else:
+            self.observe, places = ObservationMap(space), ["states/obs"]
         self.name, self.actions = find_env_id(recipe.name), first.action_space
         self.spaces = {
             "env": self.name,
@@ -112,7 +114,7 @@ class Hosted:
         if isinstance(self.actions, gym.spaces.Box):  # another server may not know the bounds
             plan = plan.clip(self.actions.low, self.actions.high)
         chunks = plan.astype(self.actions.dtype).swapaxes(0, 1)
-        total = play_chunk(self.step, chunks, np.zeros(self.count, bool))
+        total = play_chunk(chunks, self.step, np.zeros(self.count, bool))
         flags = {name: total[name] for name in ("terminated", "truncated")}
         steps, ended = total["executed"].sum(1), total["terminated"] | total["truncated"]
 

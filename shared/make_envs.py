@@ -124,6 +124,7 @@ def chunk_length(args: EnvFlags) -> int:
 
 def remote_envs(args: EnvFlags, replan: int, pixels: bool = False) -> Any:
     """A RemoteEnv, once its clients have all come. With `pixels`, `obs` has the states alone."""
+    from shared.remote.lobby import Lobby
     from shared.remote.remote_env import RemoteEnv
 
     # The clients get their seeds before the run is opened, so look at its folder now.
@@ -135,17 +136,9 @@ def remote_envs(args: EnvFlags, replan: int, pixels: bool = False) -> Any:
         check_unused(folder)
     count = 1 if args.eval else args.num_envs
     seeds = first_seeds(args.seed + EVAL_SEED_OFFSET * args.eval, steps, count)
-    return RemoteEnv(
-        address=(args.host, args.port),
-        timeout=args.env_timeout,
-        client_wait=args.client_wait,
-        options=args.env_kwargs,
-        seeds=seeds,
-        replan=replan,
-        info_keys=args.info_keys,
-        pixels=pixels,
-        scoring=args.eval,
-    )
+    address, options = (args.host, args.port), args.env_kwargs
+    lobby = Lobby(address, args.env_timeout, seeds, replan, args.info_keys, options, pixels)
+    return RemoteEnv(lobby, args.client_wait, scoring=args.eval)
 
 
 def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:

@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from shared.errors import UserError, require, say, warn
 from shared.simulators.spaces import ActionMap, as_dtype, library, on_device, where
 
 EVAL_SEED_OFFSET = 2**32  # evaluation never starts from the states that training did
+TIMES = ("time/acting", "time/environments")
 
 
 class Step(NamedTuple):
@@ -25,7 +26,7 @@ class Step(NamedTuple):
     success: Any  # NaN where the environment reports none
     obs: Any  # what to act on now: the same, or the start of a new episode
     info: Any = None  # [N, K], for --info-keys, with NaN where one was absent
-    valid: Any = None  # from a simulator that `has_fillers`: the rows that are real steps
+    valid: Any = None  # the rows that are real steps, where a reset takes up a filler step
 
 
 class Simulator:
@@ -35,7 +36,6 @@ class Simulator:
     route = ""  # for the start-up line
     device: Any = None  # of its tensors, or None if it works in NumPy
     action_mask: Any = None  # the actions that are legal now, [N, A]
-    has_fillers = False  # whether it spends the step after an ending on the reset
 
     def reset(self, seeds: list[int]) -> Any:
         raise NotImplementedError
@@ -63,7 +63,11 @@ def first_seeds(seed: int, steps: int, num_envs: int) -> list[int]:
     return np.random.SeedSequence([seed, steps]).generate_state(num_envs).tolist()
 
 
-def play_chunk(step: Callable[[Any, Any], dict], chunks: Any, nobody: Any) -> dict[str, Any]:
+def all_finite(values: np.ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(values)) == values.size  # quicker than .all()
+
+
+def play_chunk(chunks: Any, step: Callable[[Any, Any], dict], nobody: Any) -> dict[str, Any]:
     """Call `step(actions, paused)` on [N, R, ...] actions in order, and add up what it gives."""
     total, executed = step(chunks[:, 0], nobody), [~nobody]
     for i in range(1, chunks.shape[1]):
@@ -113,7 +117,7 @@ class VectorEnv(AbstractContextManager):
         self.infos: list[np.ndarray] = []  # since they were last logged
         self.unread: list[Any] = []  # steps that are still on the device
         self.decisions = 0  # since it was read
-        self.start_clock()
+        self.seconds, self.last_step_ended = dict.fromkeys(TIMES, 0.0), 0.0
         try:
             self.reset()
         except BaseException:
@@ -159,8 +163,7 @@ class VectorEnv(AbstractContextManager):
         `first` marks a step that began its episode. `info/<key>` is 0 where that key was absent.
         """
         paused = self.nobody if paused is None else on_device(paused, self.device)
-        with self.decision(actions) as actions:
-            return self.advance(actions, paused)
+        return self.decide(self.advance, actions, paused)
 
     def step_chunk(self, chunks: Any) -> dict[str, Any]:
         """Execute [N, R, A] actions in order, as one transition with the summed reward and info.
@@ -168,27 +171,26 @@ class VectorEnv(AbstractContextManager):
         An environment whose episode ends waits at the start of its next one for the others.
         `executed`, [N, R], marks the actions that were carried out.
         """
-        with self.decision(chunks) as chunks:
-            return play_chunk(self.advance, chunks, self.nobody)
+        return self.decide(play_chunk, chunks, self.advance, self.nobody)
 
-    @contextmanager
-    def decision(self, actions: Any) -> Iterator[Any]:
-        """Around a step or a chunk. Gives the actions as the simulator's kind of array."""
+    def decide(self, play: Callable[..., dict], actions: Any, *arguments: Any) -> dict[str, Any]:
+        """Play and time a step or a chunk, with the actions as the simulator's kind of array."""
         actions = on_device(actions, self.device)  # may wait for the policy, so comes first
         start = time.perf_counter()
-        if not self.device:
-            require(np.isfinite(actions).all(), "The policy chose a NaN action. Try a lower --lr.")
-        yield actions
+        if not (self.device or all_finite(actions)):
+            raise UserError("The policy chose a NaN action. Try a lower --lr.")
+        step = play(actions, *arguments)
         self.decisions += 1
         # Fillers leave a rollout with no set length, so any decision may be its last.
-        if self.decisions >= self.rollout_length or self.scoring or self.simulator.has_fillers:
+        if self.decisions >= self.rollout_length or self.scoring or "valid" in step:
             self.read_device()
         self.seconds["time/acting"] += start - (self.last_step_ended or start)
         self.last_step_ended = time.perf_counter()
         self.seconds["time/environments"] += self.last_step_ended - start
+        return step
 
     def advance(self, actions: Any, paused: Any) -> dict[str, Any]:
-        outcome, xp = self.simulator.step(self.mapping(actions), paused), library(paused)
+        outcome = self.simulator.step(self.mapping(actions), paused)
         step = {
             "next_obs": self.checked("observation", outcome.next_obs),
             "reward": self.checked("reward", outcome.reward),
@@ -199,16 +201,16 @@ class VectorEnv(AbstractContextManager):
         same = outcome.obs is outcome.next_obs
         self.obs = step["next_obs"] if same else self.checked("observation", outcome.obs)
         moved, ended = ~paused, outcome.terminated | outcome.truncated
-        if self.simulator.has_fillers:
+        if outcome.valid is not None:
             step["valid"] = moved = outcome.valid
         self.first = ended | (self.first & ~moved)
 
         columns = [outcome.reward, moved, ended, outcome.success]
         if self.info_keys:
-            step |= self.named(xp.nan_to_num(as_dtype(outcome.info, np.float32)))
+            step |= self.named(library(ended).nan_to_num(as_dtype(outcome.info, np.float32)))
             columns += list(outcome.info.T)
         if self.device:
-            self.unread.append(xp.stack([column.float() for column in (self.finite, *columns)]))
+            self.unread.append(library(ended).stack([x.float() for x in (self.finite, *columns)]))
         else:
             self.count(*columns)
         return step
@@ -222,7 +224,7 @@ class VectorEnv(AbstractContextManager):
         values = as_dtype(values, np.float32)
         if self.device:
             self.finite = self.finite & values.isfinite().reshape(len(values), -1).all(1)
-        elif not np.isfinite(values).all():
+        elif not all_finite(values):
             raise self.not_finite(what, np.argwhere(~np.isfinite(values))[0, 0])
         return values
 
@@ -259,9 +261,6 @@ class VectorEnv(AbstractContextManager):
         if info:
             self.infos.append(np.stack(info, axis=1)[counted])
 
-    def start_clock(self) -> None:
-        self.seconds, self.last_step_ended = {"time/acting": 0.0, "time/environments": 0.0}, 0.0
-
     def episode_stats(self) -> dict[str, float]:
         """Since the last call: means over the episodes that finished, from raw rewards.
 
@@ -287,7 +286,7 @@ class VectorEnv(AbstractContextManager):
             self.quiet_keys = self.info_keys
         stats |= {} if self.scoring else self.seconds
         self.finished, self.infos = [], []
-        self.start_clock()
+        self.seconds, self.last_step_ended = dict.fromkeys(TIMES, 0.0), 0.0
         return stats
 
     # ---- Saving and closing ----

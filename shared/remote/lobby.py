@@ -4,8 +4,9 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from websockets.sync.server import ServerConnection
 from shared.errors import say, warn
 from shared.remote import plugrl
 from shared.remote.plugrl import Layout, Observation
-from shared.remote.wire import MAX_BYTES, BadMessage, Listener, address, pack, unpack
+from shared.remote.wire import MAX_BYTES, BadMessage, Listener, address, expect, pack, unpack
 from shared.vector_env import Simulator
 
 FAULTS = (BadMessage, ConnectionClosed, TimeoutError)  # all that a client can do to us
@@ -85,30 +86,36 @@ class Client:
         self.dismissed.set()
 
 
+@dataclass(eq=False)
 class Lobby(Simulator):
     """Clients are greeted on their own threads, so a silent or slow one holds nobody up.
 
     It stands where a simulator would, but RemoteEnv steps its clients itself.
     """
 
-    def __init__(
-        self,
-        address: tuple[str, int],
-        timeout: float,
-        seeds: list[int],
-        metadata: dict[str, Any],
-        describe: Callable[[dict[str, Any]], Layout],
-    ) -> None:
-        self.timeout, self.describe = timeout, describe
-        self.seeds, self.num_envs = seeds, len(seeds)
-        self.metadata = metadata | {"trainer_id": uuid.uuid4().hex}
+    address: tuple[str, int]
+    timeout: float  # for a client's answer
+    seeds: list[int]  # one for each slot
+    replan: int
+    info_keys: Sequence[str]
+    options: dict[str, Any]  # --env-kwargs
+    pixels: bool  # then the flat observation has the states alone
+
+    def __post_init__(self) -> None:
+        self.state_keys, self.actions = plugrl.described_spaces(self.options)
+        self.metadata = {"protocol_version": 1, "server": "plainrl", "features": []}
+        self.metadata |= {"action_horizon": self.replan, "replan": self.replan}
+        self.metadata |= {"info_keys": list(self.info_keys), "trainer_id": uuid.uuid4().hex}
+        if "low" in self.actions:
+            self.metadata["action_dim"] = self.actions["low"].size
+        self.num_envs = len(self.seeds)
         self.changed = threading.Condition()  # guards all that follows
-        self.vacant = list(range(len(seeds)))
+        self.vacant = list(range(self.num_envs))
         self.ready: list[Client] = []  # greeted, and not yet handed to the trainer
         self.present: dict[Client, threading.Thread] = {}
         self.layout: Layout | None = None
         self.full_turns, self.open = 0, True
-        self.listener = Listener(self.attend, *address)
+        self.listener = Listener(self.attend, *self.address)
 
     def attend(self, socket: ServerConnection) -> None:
         with suppress(OSError):  # it may be gone already
@@ -160,6 +167,15 @@ class Lobby(Simulator):
             self.ready.append(client)
             self.changed.notify_all()
 
+    def describe(self, infer: dict[str, Any]) -> Layout:
+        layout = plugrl.read_layout(infer, self.state_keys, self.actions)
+        if not layout.actions:
+            raise Unwanted("it sends no spaces. Pass --env-kwargs action_size=N to the trainer")
+        if self.pixels:
+            layout.keys = [key for key in layout.keys if key.startswith("states/")]
+            expect(layout.keys, "the observation has no states")
+        return layout
+
     def first_message(self, client: Client) -> dict[str, Any]:
         """Slots that a silent client holds must come free in time for another to take them."""
         deadline = time.monotonic() + self.timeout
@@ -205,17 +221,21 @@ class Lobby(Simulator):
             clients, self.ready = self.ready, []
             return clients
 
-    def admit_all(self) -> list[Client]:
+    def admit_first(self) -> tuple[list[Client], Layout]:
         """The run's first clients, however long they take."""
-        while True:
-            here = self.count_ready()
-            say(
-                f"Waiting on {self.listener.address}: {here} of {self.num_envs} environments are "
-                "here. To bring them: python -m envs.client --env NAME "
-                f"--num-envs {self.num_envs - here} --port {self.listener.port}"
-            )
-            if clients := self.admit(self.num_envs, 30):
-                return clients
+        try:
+            while True:
+                here = self.count_ready()
+                say(
+                    f"Waiting on {self.listener.address}: {here} of {self.num_envs} environments "
+                    "are here. To bring them: python -m envs.client --env NAME "
+                    f"--num-envs {self.num_envs - here} --port {self.listener.port}"
+                )
+                if (clients := self.admit(self.num_envs, 30)) and self.layout:
+                    return clients, self.layout
+        except BaseException:
+            self.close()
+            raise
 
     def count_ready(self) -> int:
         return sum(len(client.slots) for client in self.ready)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from shared.errors import printable
+from shared.errors import UserError, printable, require
 from shared.remote.wire import BadMessage, array, expect, field
 
 STOP, RESYNC = (1001, "plugrl-server-stop"), (1001, "plugrl-server-resync")
 FROZEN = (1001, "Feedback timeout")
 REFUSED = 1008  # ours alone, as is the header; the reason is for the client's user
 ENVS_HEADER = "X-Plainrl-Envs"  # "8" offers up to eight environments, and "=8" just eight
+OPTIONS = ("action_size", "action_low", "action_high", "action_choices", "state_keys")
 
 Observation = dict[str, np.ndarray]  # "obs", "text" and "images/<name>", a row an environment
 
@@ -101,6 +102,32 @@ def read_actions(entries: dict[str, Any]) -> dict[str, Any]:
     alike = low.shape == high.shape and low.dtype == high.dtype and low.dtype.kind in "fiub"
     expect(alike and low.size and (low <= high).all(), "the action bounds do not fit each other")
     return {"low": low, "high": high}
+
+
+def described_spaces(options: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """The state keys and action limits that --env-kwargs give, for clients that send none."""
+    require(
+        options.keys() <= set(OPTIONS),
+        f"--env remote has no option {', '.join(sorted(options.keys() - set(OPTIONS)))}: give the "
+        f"environment's own to the client.\nThe trainer takes {', '.join(OPTIONS)}.",
+    )
+    keys = options.get("state_keys", [])
+    keys = keys.split(",") if isinstance(keys, str) else keys
+    require(isinstance(keys, list), "state_keys takes names with commas between them.")
+    for name in options.keys() & {"action_size", "action_choices"}:
+        require(type(options[name]) is int and options[name] > 0, f"{name} must be 1 or more.")
+    if "action_choices" in options:
+        return keys, {"choices": options["action_choices"], "start": 0}
+    if "action_size" not in options:
+        require(options.keys() <= {"state_keys"}, "Action bounds need an action_size too.")
+        return keys, {}
+    low, high = np.empty((2, options["action_size"]), np.float32)
+    try:
+        low[:], high[:] = options.get("action_low", -1), options.get("action_high", 1)
+    except (TypeError, ValueError):
+        raise UserError("action_low and action_high take a number, or one an action.") from None
+    require((low <= high).all(), "action_low must not exceed action_high.")
+    return keys, {"low": low, "high": high}
 
 
 def read_layout(infer: dict[str, Any], state_keys: list[str], actions: dict[str, Any]) -> Layout:

@@ -2,50 +2,23 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from shared.errors import EnvironmentsGone, UserError, require, say, warn
+from shared.errors import EnvironmentsGone, UserError, say, warn
 from shared.remote import plugrl
-from shared.remote.lobby import FAULTS, Client, Lobby, Unwanted, verdict
-from shared.remote.plugrl import Layout, Observation
-from shared.remote.wire import expect, field
+from shared.remote.lobby import FAULTS, Client, Lobby, verdict
+from shared.remote.plugrl import Observation
+from shared.remote.wire import field
 from shared.run import Run, RunPart
 from shared.simulators.spaces import ActionMap
 from shared.vector_env import VectorEnv
 
-OPTIONS = ("action_size", "action_low", "action_high", "action_choices", "state_keys")
 COUNTS = ("disconnects", "timeouts", "bad_messages", "lost_decisions")
 COLUMNS = {"reward": "f4", "terminated": "?", "truncated": "?", "valid": "?"}
 COLUMNS |= {"steps": "i8", "success": "f8"}
-
-
-def described_spaces(options: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
-    """The state keys and action limits that --env-kwargs give, for clients that send none."""
-    require(
-        options.keys() <= set(OPTIONS),
-        f"--env remote has no option {', '.join(sorted(options.keys() - set(OPTIONS)))}: give the "
-        f"environment's own to the client.\nThe trainer takes {', '.join(OPTIONS)}.",
-    )
-    keys = options.get("state_keys", [])
-    keys = keys.split(",") if isinstance(keys, str) else keys
-    require(isinstance(keys, list), "state_keys takes names with commas between them.")
-    for name in options.keys() & {"action_size", "action_choices"}:
-        require(type(options[name]) is int and options[name] > 0, f"{name} must be 1 or more.")
-    if "action_choices" in options:
-        return keys, {"choices": options["action_choices"], "start": 0}
-    if "action_size" not in options:
-        require(options.keys() <= {"state_keys"}, "Action bounds need an action_size too.")
-        return keys, {}
-    low, high = np.empty((2, options["action_size"]), np.float32)
-    try:
-        low[:], high[:] = options.get("action_low", -1), options.get("action_high", 1)
-    except (TypeError, ValueError):
-        raise UserError("action_low and action_high take a number, or one an action.") from None
-    require((low <= high).all(), "action_low must not exceed action_high.")
-    return keys, {"low": low, "high": high}
 
 
 class RemoteEnv(VectorEnv, RunPart):
@@ -57,54 +30,21 @@ class RemoteEnv(VectorEnv, RunPart):
     `seen` holds the images and text that go with `obs`, and `reached` those of `next_obs`.
     """
 
-    def __init__(
-        self,
-        *,
-        address: tuple[str, int],
-        timeout: float,
-        client_wait: float,
-        options: dict[str, Any],
-        seeds: list[int],
-        replan: int,
-        info_keys: Sequence[str],
-        pixels: bool,
-        scoring: bool,
-    ) -> None:
-        self.client_wait, self.replan, self.pixels = client_wait, replan, pixels
+    def __init__(self, lobby: Lobby, client_wait: float, scoring: bool) -> None:
+        self.lobby, self.client_wait, self.replan = lobby, client_wait, lobby.replan
         self.asked_to_stop: Callable[[], int] = lambda: 0  # until a Run takes the signals over
-        self.state_keys, self.actions = described_spaces(options)
-        metadata = {"protocol_version": 1, "server": "plainrl", "features": []}
-        metadata |= {"action_horizon": replan, "replan": replan, "info_keys": list(info_keys)}
-        if "low" in self.actions:
-            metadata["action_dim"] = self.actions["low"].size
-        self.lobby = Lobby(address, timeout, seeds, metadata, self.describe)
-        try:
-            self.clients = self.lobby.admit_all()
-        except BaseException:
-            self.lobby.close()
-            raise
-        assert self.lobby.layout
-        self.layout = self.lobby.layout
+        self.clients, self.layout = lobby.admit_first()
         super().__init__(
-            simulator=self.lobby,
+            simulator=lobby,
             name=self.layout.env,
             seed=0,  # the lobby has dealt the seeds out
             obs_size=self.layout.obs_size,
             action_map=ActionMap(**self.layout.actions),
             version=self.layout.version,
-            info_keys=info_keys,
+            info_keys=lobby.info_keys,
             scoring=scoring,
         )
         say(f"{self.name} x {self.num_envs}: in {len(self.clients)} remote client(s)")
-
-    def describe(self, infer: dict[str, Any]) -> Layout:
-        layout = plugrl.read_layout(infer, self.state_keys, self.actions)
-        if not layout.actions:
-            raise Unwanted("it sends no spaces. Pass --env-kwargs action_size=N to the trainer")
-        if self.pixels:
-            layout.keys = [key for key in layout.keys if key.startswith("states/")]
-            expect(layout.keys, "the observation has no states")
-        return layout
 
     def reset(self) -> None:
         """Clients reset themselves. This takes in the first ones."""
@@ -136,11 +76,11 @@ class RemoteEnv(VectorEnv, RunPart):
         return step
 
     def step_chunk(self, chunks: Any) -> dict[str, np.ndarray]:
-        with self.decision(chunks) as chunks:
-            return self.exchange(np.stack([self.action_map(x) for x in chunks.swapaxes(0, 1)]))
+        return self.decide(self.exchange, chunks)
 
-    def exchange(self, plan: np.ndarray) -> dict[str, np.ndarray]:
-        """Send [R, N, ...] actions out, and gather what came of them."""
+    def exchange(self, chunks: np.ndarray) -> dict[str, np.ndarray]:
+        """Send the chunks out, and gather what came of them."""
+        plan = np.stack([self.action_map(actions) for actions in chunks.swapaxes(0, 1)])
         moving = [c for c in self.clients if self.behind[c.slots[0]]] or list(self.clients)
         self.lag = self.lag + 1
         for client in moving:

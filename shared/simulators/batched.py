@@ -161,6 +161,7 @@ class Batched(Simulator):
         mode = autoreset_mode(env)
         self.reset_worlds = partial_reset(env, mode)
         self.resets_itself = mode is AutoresetMode.SAME_STEP
+        # Without a partial reset, such a simulator spends the step after an ending on the reset.
         self.has_fillers = mode is AutoresetMode.NEXT_STEP and not self.reset_worlds
         self.route = f"a batched simulator on {self.device}, autoreset {mode.value}"
         self.warned = False
@@ -223,7 +224,8 @@ class Batched(Simulator):
         if self.reset_worlds and (self.pauses or not self.resets_itself) and again.any():
             obs = where(again, self.restarted(again, *self.reset_worlds(again)), obs)
         self.obs = obs
-        return Step(next_obs, reward, terminated, truncated, success, obs, numbers, moved)
+        valid = moved if self.has_fillers else None
+        return Step(next_obs, reward, terminated, truncated, success, obs, numbers, valid)
 
     def restarted(self, worlds: Tensor, raw: Any, info: Any) -> Any:
         """The observation after a reset of these worlds. Its other rows mean nothing."""

@@ -5,6 +5,7 @@ used, since an env client may lack the one, and the trainer that it serves the o
 """
 
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -24,10 +25,17 @@ def library(values: Any) -> Any:
     return torch
 
 
+@functools.cache
+def torch_dtype(dtype: Any) -> Any:
+    import torch
+
+    return getattr(torch, np.dtype(dtype).name)
+
+
 def as_dtype(values: Any, dtype: Any) -> Any:
     if isinstance(values, np.ndarray):
         return values.astype(dtype, copy=False)
-    return values.to(getattr(library(values), np.dtype(dtype).name))
+    return values.to(torch_dtype(dtype))
 
 
 def on_device(values: Any, device: Any) -> Any:
@@ -109,7 +117,7 @@ class ObservationMap:
         from gymnasium import spaces
 
         numeric = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-        self.parts = {path: x for path, x in leaves(space) if isinstance(x, numeric)}
+        self.parts: dict[Path, Any] = {k: x for k, x in leaves(space) if isinstance(x, numeric)}
         others = {path: type(x).__name__ for path, x in leaves(space) if path not in self.parts}
         require(
             self.parts,
