@@ -12,7 +12,7 @@ from mujoco.batch import Batch
 class CpuPhysics:
     """Its methods take the worlds that `select` gives."""
 
-    xp, array, select = np, staticmethod(np.array), staticmethod(np.flatnonzero)
+    xp, array = np, staticmethod(np.array)
 
     def __init__(self, model: mujoco.MjModel, worlds: int, threads: int, cfrc_ext: bool) -> None:
         self.model, self.batch = model, Batch(model, worlds, threads, persistent=cfrc_ext)
@@ -31,6 +31,9 @@ class CpuPhysics:
         self.reads_derived = True
         self.batch.forward()
         return field
+
+    def select(self, mask: np.ndarray) -> np.ndarray:
+        return mask.nonzero()[0]
 
     def seed(self, seeds: list[int]) -> None:
         self.rngs = [np.random.default_rng(seed) for seed in seeds]

@@ -1,15 +1,18 @@
 """Finding environments, mapping spaces, and the routes that step them."""
 
+import time
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 from algos.ppo_mujoco import Args
 from shared.errors import UserError
 from shared.make_envs import make_envs
 from shared.simulators.gym_envs import find_env_id
-from shared.simulators.spaces import ActionMap
+from shared.simulators.spaces import ActionMap, ObservationMap, part_of
 
 
 @pytest.mark.parametrize(
@@ -146,3 +149,83 @@ def test_chunks_are_the_same_on_the_fast_path(env):
     for fast, plain in zip(*outcomes, strict=True):
         for name in fast:
             np.testing.assert_allclose(fast[name], plain[name], rtol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("space", "actions"),
+    [
+        (spaces.Box(0, 512, (2, 1)), [[0.5, -7], [0.25, 1]]),
+        (spaces.Box(0, 10, (1,), np.int64), [[0.38], [3]]),
+        (spaces.Discrete(3, start=-1), [0, 2]),
+        (spaces.MultiDiscrete([4, 2], start=[-1, 5]), [[3, 0], [0, 1]]),
+        (spaces.MultiBinary(2), [[1, 0], [0, 1]]),
+    ],
+)
+def test_tensors_become_the_same_actions_as_arrays(space, actions):
+    action_map, actions = ActionMap.of(space), torch.tensor(actions)
+    mapped = action_map.to("cpu")(actions).numpy()
+    np.testing.assert_array_equal(mapped, action_map(actions.numpy()), strict=True)
+    assert all(space.contains(action) for action in mapped)
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_observations_are_flattened_as_gymnasium_does(kind):
+    grid = spaces.MultiDiscrete([[4, 2], [3, 200]], np.uint8, start=[[1, 0], [5, 50]])
+    inner = spaces.Tuple([spaces.Box(0, 9, (2, 2)), spaces.MultiBinary(3), grid])
+    space = spaces.Dict(side=spaces.Discrete(3, start=-1), inner=inner, seed=0)
+    rows, observe = [space.sample() for _ in range(5)], ObservationMap(space)
+    batch = {path: kind(np.array([part_of(row, path) for row in rows])) for path in observe.parts}
+    assert observe(batch).tolist() == [spaces.flatten(space, row).tolist() for row in rows]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_chunk_carries_every_part_of_a_structured_observation(workers):
+    args = Args(env="toy_envs:Gallery", num_envs=2, env_workers=workers)
+    with make_envs(args, structured=True) as envs:
+        envs.step(np.zeros((2, 2)), paused=np.array([True, False]))
+        reached = envs.step_chunk(np.zeros((2, 2, 2)))["next_obs"]
+    assert reached["x"].tolist() == [[2], [3]] and envs.obs["x"].tolist() == [[2], [-100]]
+    assert reached["eye"].dtype == np.uint8 and reached["eye"][:, 0, 0, 0].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("env", ["toy_envs:Counter", "user_envs:Worlds"])
+def test_time_is_shared_out_between_acting_and_the_environments(env, monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def slow_step(*arguments):
+        now[0] += 1
+        return step(*arguments)
+
+    with make_envs(Args(env=env, num_envs=2, env_workers=1)) as envs:
+        step, envs.simulator.step = envs.simulator.step, slow_step
+        for _ in range(2):
+            now[0] += 1000  # an update
+            envs.step(np.zeros((2, 2)))
+            now[0] += 10
+            envs.step(np.zeros((2, 2)))
+            now[0] += 10
+            envs.step_chunk(np.zeros((2, 1, 2)))
+            now[0] += 1000
+            stats = envs.episode_stats()
+            assert (stats["time/environments"], stats["time/acting"]) == (3, 20)
+        assert "time/acting" not in envs.scoring_copy().episode_stats()
+
+
+def test_the_scoring_copy_starts_as_eval_does_and_closes_with_the_others():
+    args, closed = Args(env="Pendulum", num_envs=2, env_workers=1), []
+    with make_envs(args) as envs, make_envs(Args(env="Pendulum", eval=True)) as single:
+        copy = envs.scoring_copy()
+        np.testing.assert_array_equal(copy.obs, single.obs)
+        copy.step(np.zeros((1, 1)))
+        assert envs.scoring_copy() is copy and (envs.steps, copy.steps) == (0, 1)
+        copy.simulator.close = lambda: closed.append(True)
+    assert closed
+
+
+def test_a_nan_on_a_device_is_refused_before_the_rollout_ends():
+    with make_envs(Args(env="user_envs:Worlds", num_envs=2, num_steps=2)) as envs:
+        envs.simulator.task.show = lambda: {"policy": torch.tensor([[0], [torch.nan]])}
+        envs.step(torch.zeros(2, 2))
+        with pytest.raises(UserError, match=r"NaN or infinite observation or reward \(copy 1"):
+            envs.step(torch.zeros(2, 2))
