@@ -145,8 +145,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
 def import_builtin(module: str) -> ModuleType:
     """`envs` or one of its modules. Beside a copied script, that is absent or is the user's own."""
     try:
-        if hasattr(importlib.import_module("envs"), "CONTROL_TASKS"):
-            return importlib.import_module(module)
+        found = importlib.import_module(module)
+        if module != "envs" or hasattr(found, "CONTROL_TASKS"):  # theirs may hold copies of ours
+            return found
         why = "another package has that name"
     except Exception as error:  # a user's own package may raise anything
         why = describe(error)

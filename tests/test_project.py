@@ -96,6 +96,9 @@ def test_a_copy_runs_beside_the_users_own_envs_package():
     packages = {"PYTHONPATH": os.pathsep.join(site.getsitepackages())}
     out = run(*mine, "--env", "hopper", **packages)
     assert "Hopper-v5 x 2: Gymnasium" in out and "batched MuJoCo cannot be imported" in out
+    for name in ("mujoco_batch.py", "robot.py", "cpu_physics.py"):
+        shutil.copy(ROOT / "envs" / name, "envs")
+    assert "batched MuJoCo on" in run(*mine, "--env", "hopper", **packages)
     own = ["--env", "envs.toys:Aim-v0", "--env-workers", "2", "--run-dir", "own"]
     run(*mine, *own, **packages)
     assert rows("own")[-1]["step"] == 32

@@ -95,7 +95,7 @@ def batched_version(env: gym.Env, num_envs: int, threads: int, **options: Any) -
     make = getattr(env.unwrapped, "batched", None)  # a task may bring its own
     if not callable(make) and type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco."):
         try:
-            make = import_builtin("envs.mujoco_batch").batched
+            make = getattr(import_builtin("envs.mujoco_batch"), "batched", None)
         except UserError as error:
             return f"batched MuJoCo cannot be imported: {error}"
     if not callable(make):
