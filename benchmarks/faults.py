@@ -176,7 +176,9 @@ def language_run(folder: Path, count: int, seed: int, timeout: float) -> dict[st
                 stored[json.dumps({"texts": texts, "rewards": episode.rewards})] += 1
         return add_advantages(policy, episodes, args)
 
-    args = grpo_llm.Args(str(folder / "model"), env=["unreliable:Errand"], seed=seed, threads=1)
+    args = grpo_llm.Args(
+        model=str(folder / "model"), env=["unreliable:Errand"], seed=seed, threads=1
+    )
     args.prompts, args.group_size, args.iterations, args.eval_every = 4, 4, count // 4 + 3, 0
     args.env_workers, args.env_timeout, args.env_retries = 4, timeout, 1
     args.run_dir, args.device = str(folder / "run"), "cpu"

@@ -152,7 +152,7 @@ def at_full_size(device: torch.device, tiny: str) -> str:
         with device:
             return hf.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
 
-    args = grpo_llm.Args(tiny, precision="bf16", activation_checkpointing=True, lr=1e-7)
+    args = grpo_llm.Args(model=tiny, precision="bf16", activation_checkpointing=True, lr=1e-7)
     args = replace(args, micro_batch_tokens=context, max_context=context, entropy_coef=0.01)
     chat = Chat(tiny, {}, context)
     with (
@@ -240,13 +240,13 @@ def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[
     for script in (grpo_llm, reinforce_pp_llm, ppo_llm):
         for precision, tolerance in (("fp32", 1e-3), ("bf16", 0.2)):
             name = f"{script.__name__.removeprefix('algos.')}, {precision}"
-            args = script.Args(model, env=["compare", "pick_tool"], device=str(device))
+            args = script.Args(model=model, env=["compare", "pick_tool"], device=str(device))
             args = replace(args, iterations=3, eval_episodes=4, kl_coef=0.01, entropy_coef=0.01)
             args = replace(args, precision=precision, activation_checkpointing=precision == "bf16")
             found[f"{name}: gradient"] = partial(language_gradient, device, script, args)
             found[f"{name}: run"] = partial(train_and_resume, script, args, "iterations", tolerance)
     Path(model, "talk.jsonl").write_text(json.dumps({"question": "a", "answer": "b"}))
-    args = clone_llm.Args(model, data=f"{model}/talk.jsonl", iterations=3, device=str(device))
+    args = clone_llm.Args(model=model, data=f"{model}/talk.jsonl", iterations=3, device=str(device))
     found["clone_llm, auto: run"] = partial(train_and_resume, clone_llm, args, "iterations", 1e-3)
     found["grpo_llm, Qwen2.5-3B's shape"] = partial(at_full_size, device, model)
     save_model(tiny_network(), tiny_processor(), Path(model, "pi05"))

@@ -51,7 +51,7 @@ def load(model: str, **settings: Any) -> tuple[Any, Any, Callable[[list[int]], A
         episode.add_segment(Segment(prompt))
         return episode
 
-    args = Args(model, max_new_tokens=512, max_turns=1, **settings)
+    args = Args(model=model, max_new_tokens=512, max_turns=1, **settings)
     return args, Policy(args, Chat(model, {}, None), torch.device("cpu"), False), episode_of
 
 

@@ -110,7 +110,7 @@ def load_language(script, model, reference=False, heads=None, **settings):
     from shared.language.policy import Policy
 
     defaults = {"env": ["toy_tasks:Chatter"], "prompts": 3, "group_size": 4}
-    args = script.Args(model, **{**defaults, **settings})
+    args = script.Args(model=model, **{**defaults, **settings})
     envs = TextEnvs(args)
     return envs.fill_in(args), envs, Policy(args, envs.chat, torch.device("cpu"), reference, heads)
 

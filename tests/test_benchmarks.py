@@ -19,7 +19,7 @@ def test_grpo_gradient_equals_trls(tiny):
     pytest.importorskip("trl", reason="needs the bench extra")
     Path("a.csv").write_text("question,answer,weight\nx,1,1\nlonger,2,3\nlongest of all,3,0\n")
     task = {"data": "a.csv", "reward": "toy_tasks:length_reward", "max_new_tokens": 8}
-    result = gradient_gap(grpo.Args(tiny("mistral"), prompts=3, group_size=4, **task))
+    result = gradient_gap(grpo.Args(model=tiny("mistral"), prompts=3, group_size=4, **task))
     assert result["gradient_norm"] > 0.1 and result["relative_gap"] < 1e-4
 
 

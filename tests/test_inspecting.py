@@ -147,7 +147,7 @@ def test_the_clone_loss_is_a_mean_over_the_assistants_tokens(tiny):
     Path("a.jsonl").write_text(
         json.dumps({"messages": talk}) + '\n{"prompt": "x", "completion": "yes"}'
     )
-    args = clone_llm.Args(tiny("qwen2"), data="a.jsonl", micro_batch_tokens=1)
+    args = clone_llm.Args(model=tiny("qwen2"), data="a.jsonl", micro_batch_tokens=1)
     examples = clone_llm.Examples(args)
     episodes, chat = examples.held_out(), examples.chat
     trained = [chat.decode([e.tokens[i] for i in e.sampled]) for e in episodes]
@@ -188,7 +188,9 @@ def test_saved_episodes_above_a_reward_are_cloned_token_for_token(tiny, capsys):
         x for x in rows("run", "episodes.jsonl") if x["split"] == "train" and x["reward"] >= 0.75
     ]
     flags = ["--model", tiny("qwen2"), "--data", "run/episodes.jsonl", "--min-reward", 0.75]
-    examples = clone_llm.Examples(clone_llm.Args(tiny("qwen2"), data=flags[3], min_reward=0.75))
+    examples = clone_llm.Examples(
+        clone_llm.Args(model=tiny("qwen2"), data=flags[3], min_reward=0.75)
+    )
     assert [e.tokens for e in examples.held_out()] == [x["tokens"] for x in saved] and 0 < len(
         saved
     ) < 12

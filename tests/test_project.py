@@ -77,7 +77,7 @@ def test_plumbing_is_typed_by_its_flags_and_rewrites_none(tiny):
         assert not re.search(r"(?<!\*)\bargs: Any[,)]", path.read_text()), path
     for script, args in [
         (ppo_mujoco, ppo_mujoco.Args(total_steps=2048)),
-        (grpo_llm, grpo_llm.Args(tiny("qwen2"), iterations=1, eval_episodes=1)),
+        (grpo_llm, grpo_llm.Args(model=tiny("qwen2"), iterations=1, eval_episodes=1)),
     ]:
         before = repr(args)
         script.main(args)

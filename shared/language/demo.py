@@ -148,6 +148,7 @@ def play_with_model(args: Args, env: ShownEnv, problem: Problems, flags: Languag
     """A held-out score as the scripts take it, on one problem."""
     device = init_torch(flags)
     with TextEnvs(flags) as envs:
+        flags.eval = True  # so that it starts from the weights that --run-dir did
         policy = Policy(flags, envs.chat, device, reference=False)
         if args.run_dir:
             checkpoint = load_checkpoint(Path(args.run_dir), open_config(args.run_dir)["run_id"])

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from shared import ranks
-from shared.config import RunFlags, make_folder
+from shared.config import make_folder
 from shared.errors import EnvironmentsGone, UserError, describe, printable, require, say, warn
 from shared.flags import Adjustable, Count, Whole, flag
 from shared.hardware import cores_per_rank
@@ -44,7 +44,7 @@ OWN_SYSTEM = "--system-prompt does not replace a system message that a problem h
 
 
 @dataclass(kw_only=True)
-class LanguageFlags(RunFlags, tasks.DataFlags, scheduler.HostingFlags, tasks.TaskFlags, ModelFlags):
+class LanguageFlags(tasks.TaskFlags, tasks.DataFlags, ModelFlags, scheduler.HostingFlags):
     """Playing, scoring and saving episodes."""
 
     eval_episodes: Adjustable[Count | None] = None
@@ -55,7 +55,6 @@ class LanguageFlags(RunFlags, tasks.DataFlags, scheduler.HostingFlags, tasks.Tas
     """Iterations that a slow group may run late; its tokens are then off-policy. 0 waits for it."""
     save_episodes: Adjustable[bool] = False
     """Write every episode to episodes.jsonl, for python -m shared.language.report."""
-    threads: Adjustable[Count | None] = None
     checkpoint_every: Adjustable[Count | None] = 20
 
     can_eval_untrained = True  # --eval without --run-dir scores --model as it is

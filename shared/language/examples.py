@@ -5,7 +5,6 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from shared.config import RunFlags
 from shared.errors import UserError, require, say
 from shared.flags import Adjustable, Count, Kwargs, Movable
 from shared.language.chat import Chat
@@ -20,7 +19,7 @@ ANSWER_COLUMNS = ("completion", "response", "output", "solution", "answer")
 
 
 @dataclass(kw_only=True)
-class ExampleFlags(RunFlags, ModelFlags):
+class ExampleFlags(ModelFlags):
     """The examples."""
 
     data: Movable[str | None] = None
@@ -35,7 +34,6 @@ class ExampleFlags(RunFlags, ModelFlags):
     """Where the columns have other names, such as prompt=body answer=reply."""
     skip_long_prompts: bool = False
     """Leave out and count the examples that do not fit the context, instead of stopping."""
-    threads: Adjustable[Count | None] = None
     checkpoint_every: Adjustable[Count | None] = 100
 
 

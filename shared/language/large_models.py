@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import distribute_tensor
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from shared import ranks
 from shared.errors import import_extra, require
-from shared.language.model import LanguageModel
 
 
 def decoder_layers(network: Any) -> list[nn.Module]:
-    return [m for m in network.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
+    kind = transformers.GradientCheckpointingLayer
+    return [module for module in network.get_decoder().modules() if isinstance(module, kind)]
 
 
 def add_lora(network: Any, rank: int, adapter: str | None) -> Any:
@@ -47,9 +45,10 @@ def describe_lora(network: Any) -> str:
     layers = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in adapters})
     has_experts = any(".experts." in name for name in sizes)
     frozen = has_experts and not any(".experts." in name for name in adapters)
+    note = " The experts stay frozen." if frozen else ""
     return (
         f"LoRA trains {sum(adapters.values()):,} of {sum(sizes.values()):,} parameters, "
-        f"in {', '.join(layers)}.{' The experts stay frozen.' * frozen}"
+        f"in {', '.join(layers)}.{note}"
     )
 
 
@@ -75,9 +74,11 @@ def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def shard(model: LanguageModel, device: torch.device) -> None:
+def shard(model: Any, device: torch.device) -> None:
     """FSDP2. Gradients are summed over ranks, because a script's loss has one global divisor."""
-    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = torch.distributed.init_device_mesh(device.type, (ranks.world_size(),))
     mixed = MixedPrecisionPolicy(model.precision, torch.float32, cast_forward_inputs=False)
     for module in [*decoder_layers(model.network), model]:
         for weight in module.parameters():  # only now, so that one layer at a time is float32
@@ -118,6 +119,72 @@ def on_disk(values: Tensor, path: Path) -> Tensor:
     return mapped.view(values.shape).copy_(values)
 
 
-def own_shard(parameter: Any, x: Tensor) -> Tensor:
-    mesh, placements = parameter.device_mesh, parameter.placements
-    return distribute_tensor(x.clone(), mesh, placements, src_data_rank=None)
+# ---- Weights and optimiser state as named tensors, so that any number of ranks can resume ----
+
+
+def for_saving(x: Any, in_shards: bool = False) -> Any:
+    """Whole on rank 0, unless each rank is to save its own shard."""
+    if not torch.is_tensor(x):
+        return x
+    if in_shards and hasattr(x, "device_mesh"):
+        return x.detach()
+    x = ranks.whole(x.detach())
+    return x.cpu() if ranks.rank() == 0 else torch.empty(0)
+
+
+def shaped_like(parameter: Any, x: Any) -> Any:
+    """A saved value on the device of `parameter`, or this rank's share of it."""
+    if callable(x):  # it lies in the checkpoint's shards
+        return x(parameter)
+    if not torch.is_tensor(x):
+        return x
+    if x.ndim and hasattr(parameter, "device_mesh"):
+        mesh, placements = parameter.device_mesh, parameter.placements
+        share = torch.distributed.tensor.distribute_tensor
+        return share(x.clone(), mesh, placements, src_data_rank=None)
+    return x.to(parameter.device, copy=True)
+
+
+class NamedOptimizerState:
+    """A parameter that is not in `names` goes by its place in the optimiser."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, names: dict[str, Tensor], in_shards: bool = False
+    ) -> None:
+        self.in_shards = in_shards
+        self.optimizer, self.names = optimizer, {id(p): name for name, p in names.items()}
+        self.first_rates = [group["lr"] for group in optimizer.param_groups]
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return {
+            self.names.get(id(parameter), f"group {g}, parameter {i}"): parameter
+            for g, group in enumerate(self.optimizer.param_groups)
+            for i, parameter in enumerate(group["params"])
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            name: {
+                key: for_saving(x, self.in_shards)
+                for key, x in self.optimizer.state[parameter].items()
+            }
+            for name, parameter in self.parameters.items()
+            if self.optimizer.state.get(parameter)
+        }
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        if rates != self.first_rates:  # a scheduler will go on from these
+            state["rates"] = {"first": self.first_rates, "last": rates}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parameters = self.parameters
+        for name in state.keys() - {"rates"}:
+            parameter = parameters[name]
+            self.optimizer.state[parameter] = {
+                key: shaped_like(parameter, x) for key, x in state[name].items()
+            }
+        if rates := state.get("rates"):
+            groups = self.optimizer.param_groups
+            for group, first, last in zip(groups, rates["first"], rates["last"], strict=False):
+                group["lr"] = last * (group["lr"] / first if first else 1)  # --lr may have changed

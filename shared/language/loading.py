@@ -1,30 +1,36 @@
-"""Loading a model."""
+"""A model's folders: loading the weights that a policy starts from, and writing the trained."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+import torch
+import transformers
+from torch import Tensor, nn
 
-from shared.errors import UserError, describe, import_extra, require
+from shared import ranks
+from shared.config import RunFlags
+from shared.errors import UserError, describe, import_extra, require, say, writing
 from shared.flags import Adjustable, Count, Kwargs, Movable, Positive, Seconds
 from shared.hardware import fingerprint
 from shared.language.chat import Chat, adapter_base
+from shared.language.large_models import add_lora, on_disk
 from shared.storage.checkpoints import peek
-from shared.storage.files import read_note, versions
+from shared.storage.files import lasting_name, publishing, read_note, versions
 from shared.text_envs.contract import checked_options
 
 
-@dataclass
-class ModelFlags:
+@dataclass(kw_only=True)
+class ModelFlags(RunFlags):
+    """The model, its memory and its sampler."""
+
     model: Movable[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face name or a folder, of a whole model or of a LoRA adapter."""
     processor_kwargs: Kwargs = field(default_factory=dict)
     """Options for the model's tokenizer or image processor, such as max_pixels=200704."""
-    _: KW_ONLY
     system_prompt: str | None = None
     """A system message for each problem that has none of its own."""
     template_kwargs: Kwargs = field(default_factory=dict)
@@ -51,15 +57,12 @@ class ModelFlags:
     """Under torchrun, each rank saves its own shards. Default: from 250M trained parameters."""
     activation_checkpointing: Adjustable[bool] = False
     """Recompute activations in the backward pass, to save memory."""
+    threads: Adjustable[Count | None] = None
 
 
 def load_chat(args: ModelFlags) -> Chat:
-    return Chat(
-        args.model,
-        args.processor_kwargs,
-        args.max_context,
-        checked_options(vars(args) | {"tools": ()}),
-    )
+    options = checked_options(vars(args) | {"tools": ()})
+    return Chat(args.model, args.processor_kwargs, args.max_context, options)
 
 
 @contextmanager
@@ -74,7 +77,7 @@ def loading(model: str) -> Iterator[None]:
 
 def load_network(folders: list[str], vision: bool, dtype: Any) -> Any:
     """A whole model on the CPU, and adapters to merge into it. A vision tower is frozen."""
-    loader: Any = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+    loader = getattr(transformers, f"AutoModelFor{'ImageTextToText' if vision else 'CausalLM'}")
     with loading(folders[0]):
         network, report = loader.from_pretrained(folders[0], dtype=dtype, output_loading_info=True)
     missing = sorted(report["missing_keys"])
@@ -119,3 +122,83 @@ def base_origin(adapter: str) -> str:
         return note.get("base", "")
     is_a_runs = Path(adapter).name in ("adapter", "adapter-step-unknown")
     return peek(Path(adapter).parent, "policy").get("origin", "") if is_a_runs else ""
+
+
+class StartingModel:
+    """The weights that a policy starts from. `saved` is its state in a checkpoint, if it has one.
+
+    Given an adapter of its own LoRA rank, it goes on with that. Any other is merged in.
+    """
+
+    def __init__(self, model: str, lora_rank: int | None, chat: Chat, saved: dict) -> None:
+        self.model, self.lora_rank, self.chat = model, lora_rank, chat
+        # Under torchrun it stays as published, and on the CPU, until it is sharded.
+        self.dtype = "auto" if ranks.world_size() > 1 else torch.float32
+        self.recorded = saved.get("origin", "")  # the fingerprint that its run began with
+        self.find(self.recorded)
+        if step := read_note(self.folders[-1]).get("step"):
+            say(f"{self.folders[-1]} holds the weights of its run's step {step:,}.")
+        self.continues_adapter = saved.get("continues_adapter", False)
+        if lora_rank and len(self.folders) == 2 and not saved:
+            config = import_extra("peft", "lora").PeftConfig.from_pretrained(self.folders[1])
+            self.continues_adapter = config.peft_type == "LORA" and config.r == lora_rank
+
+    def find(self, origin: str) -> None:
+        self.folders, self.origin = find_weights(self.model, origin, self.chat.vision, self.dtype)
+
+    def load(self, dtype: Any, merged: bool = False) -> Any:
+        """On the CPU. Unless `merged`, without the adapter that training goes on with."""
+        folders = self.folders[:1] if self.continues_adapter and not merged else self.folders
+        return load_network(folders, self.chat.vision, dtype)
+
+    def adapt(self, network: Any) -> Any:
+        """Give it the policy's adapters, if that has any. Returns peft's handle on them."""
+        adapter = self.folders[1] if self.continues_adapter else None
+        return add_lora(network, self.lora_rank, adapter) if self.lora_rank else None
+
+    def fresh_copy(self, dtype: Any) -> tuple[Any, Any]:
+        """A network to put trained weights in, and peft's handle."""
+        network = self.load(dtype)
+        with torch.random.fork_rng([]):  # new adapters draw random numbers
+            return network, self.adapt(network)
+
+    def save_trained(
+        self, folder: Path, weights: Iterable[tuple[str, Tensor]], heads: dict, step: int
+    ) -> None:
+        """A whole float32 model with these `weights` in it, and any adapters beside it."""
+        self.find(self.origin)  # the start may have been moved or changed since
+        network, lora = self.fresh_copy(self.dtype)
+        with ExitStack() as stack:
+            if ranks.world_size() > 1:  # no rank need hold the whole of it in float32
+                with writing(folder, Exception):
+                    scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=folder.parent))
+                    for name, weight in network.named_parameters():
+                        weight.data = on_disk(weight.data, Path(scratch, name))
+            for name, values in weights:
+                network.get_parameter(name).data.copy_(values)
+            if lora:
+                self.save_adapter(folder.with_name("adapter"), lora, step)
+            self.save_whole(folder, lora.merge_and_unload() if lora else network, heads, step)
+
+    def save_whole(self, folder: Path, network: Any, heads: dict, step: int) -> None:
+        with publishing(folder, step=step) as draft:
+            network.save_pretrained(draft, max_shard_size="5GB")
+            self.chat.processor.save_pretrained(draft)
+            if self.chat.vision:  # a video processor with no file of its own reads this one
+                self.chat.processor.image_processor.save_pretrained(draft)
+            if heads:
+                torch.save(heads, draft / "heads.pt")
+
+    def save_adapter(self, folder: Path, lora: Any, step: int) -> None:
+        """peft loads an adapter onto a whole model only, and by a name that must last."""
+        base, origin = self.folders[0], self.origin.partition(" with ")[0]
+        if len(self.folders) > 1 and not self.continues_adapter:
+            base, merged = str(folder.with_name("base")), self.load(self.dtype)
+            origin = fingerprint(merged)
+            self.save_whole(Path(base), merged, {}, step=0)
+        if (place := Path(base).absolute()).exists():
+            lasting = place.with_name(lasting_name(place))
+            base = str(lasting if lasting.is_symlink() else place)
+        lora.peft_config["default"].base_model_name_or_path = base
+        with publishing(folder, step=step, base=origin) as draft:
+            lora.save_pretrained(draft, save_embedding_layers=False)

@@ -1,6 +1,5 @@
 """The model that a language script trains, its frozen reference, and their log-probabilities."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,18 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from shared import ranks
-from shared.errors import import_extra, require, say
+from shared.errors import require, say
 from shared.hardware import compute_dtype
-from shared.language import loading
+from shared.language import large_models
 from shared.language.chat import Chat
 from shared.language.episodes import Batch, Episode, Segment
-from shared.language.loading import ModelFlags
+from shared.language.large_models import NamedOptimizerState, for_saving, shaped_like
+from shared.language.loading import ModelFlags, StartingModel
 from shared.language.model import LanguageModel, probe, split_by_tokens
 from shared.language.sampler import BaseSampler, TokenSampler
-from shared.language.weights import NamedOptimizerState, for_saving, shaped_like
 from shared.run import Run, RunPart
 from shared.storage.checkpoints import peek
-from shared.storage.files import read_note
 
 LARGE = 250_000_000  # trained parameters, from which ranks save their own shards
 PREFILL_FACTOR = 4  # a prefill keeps no activations, so it takes this many --micro-batch-tokens
@@ -37,31 +35,25 @@ class Policy(RunPart):
         device: torch.device,
         reference: bool,
         heads: Mapping[str, Callable[[int], nn.Module]] | None = None,
-        run_dir: str | None = None,
     ) -> None:
         """Each of `heads` makes a module for hidden states of a given size. See `outputs`."""
         self.args, self.chat, self.device = args, chat, device
         self.precision = compute_dtype(args.precision, device)
         self.servers: Any = None
         if args.sampler == "vllm" or args.sampler_urls:  # a wrong server is refused before the wait
-            from shared.language.saving import fresh_copy
             from shared.language.vllm import VllmSampler
 
             require(args.sampler == "vllm", "--sampler-urls goes with --sampler vllm.")
-            copy = functools.partial(fresh_copy, self, self.precision)
-            urls, timeout = args.sampler_urls, args.sampler_timeout
-            self.servers = VllmSampler(urls, timeout, args.model, chat, copy)
-        self.find_start(run_dir)
-        network = self.load(self.stored_as, merged=False)
-        if ranks.world_size() > 1:
-            from shared.language.large_models import computing_in_float32
-
-            with computing_in_float32(network):
-                self.packs, self.sees_images = probe(network, chat)
-        else:
-            self.packs, self.sees_images = probe(network.to(device), chat)
+            where = args.sampler_urls, args.sampler_timeout, args.model
+            self.servers = VllmSampler(*where, chat, lambda: self.start.fresh_copy(self.precision))
+        has_begun = args.run_dir and (args.resume or args.eval)
+        saved = peek(str(args.run_dir), "policy") if has_begun else {}
+        self.start = StartingModel(args.model, args.lora_rank, chat, saved)
+        network, sharded = self.start.load(self.start.dtype), ranks.world_size() > 1
+        with large_models.computing_in_float32(network) if sharded else nullcontext():
+            self.packs, self.sees_images = probe(network if sharded else network.to(device), chat)
         if not self.packs:
-            print(f"{type(network).__name__} cannot share a batch: episodes run one at a time.")
+            say(f"{type(network).__name__} cannot share a batch: episodes run one at a time.")
         self.model = self.sampling_model = self.wrap(network)
 
         self.heads, self.widths = self.model.heads, {"log_prob": 1, "entropy": 1}
@@ -70,69 +62,31 @@ class Policy(RunPart):
             self.heads[name] = make(hidden.shape[1]).to(device).eval()
             self.widths[name] = self.heads[name](hidden)[0].numel()
 
-        self.lora: Any = None
-        if args.lora_rank or args.activation_checkpointing or ranks.world_size() > 1:
-            self.fit_in_memory()
-        # Ranks sample from whole copies, so that none waits for another. In bf16, a copy also
-        # saves casting every weight again at every token.
-        casts = self.precision != torch.float32 and not self.lora
-        if not self.servers and (casts or ranks.world_size() > 1):
-            self.sampling_model = self.frozen_copy(merged=False)
-            if self.lora:
-                from shared.language.large_models import add_lora
-
-                self.lora = add_lora(self.sampling_model.network, args.lora_rank or 0, self.adapter)
-        chat.place = self.sampling_model.place
-        # With new adapters, the reference is the same model with those switched off.
-        needs_copy = reference and (self.adapter or not self.lora)
-        self.reference = self.frozen_copy(merged=True) if needs_copy else None
-        self.backbone = {n: p for n, p in network.named_parameters() if p.requires_grad}
-        self.trainable = self.backbone | dict(self.heads.named_parameters("heads"))
-        asked = getattr(args, "shard_checkpoints", None)
-        self.in_shards = (
-            sum(map(torch.numel, self.parameters())) >= LARGE if asked is None else asked
-        )
-
-    def find_start(self, run_dir: str | None) -> None:
-        """Settle which weights the policy starts from: those of its run, if that has begun."""
-        args = self.args
-        if getattr(args, "resume", False) or getattr(args, "eval", False):
-            run_dir = getattr(args, "run_dir", None)
-        saved = peek(run_dir, "policy") if run_dir else {}
-        self.saved_origin = saved.get("origin", "")
-        # Under torchrun it stays as published, and on the CPU, until it is sharded.
-        self.stored_as = "auto" if ranks.world_size() > 1 else torch.float32
-        self.folders, self.origin = loading.find_weights(
-            args.model, self.saved_origin, self.chat.vision, self.stored_as
-        )
-        if step := read_note(self.folders[-1]).get("step"):
-            say(f"{self.folders[-1]} holds the weights of its run's step {step:,}.")
-        continues = bool(args.lora_rank) and len(self.folders) == 2
-        if continues:
-            config = import_extra("peft", "lora").PeftConfig.from_pretrained(self.folders[1])
-            same_rank = config.peft_type == "LORA" and config.r == args.lora_rank
-            continues = saved.get("continues_adapter", False) if saved else same_rank
-        self.adapter = self.folders[1] if continues else None  # that training goes on with
-
-    def load(self, dtype: Any, merged: bool) -> Any:
-        """The starting model on the CPU. Unless `merged`, without the adapter to go on with."""
-        folders = self.folders[:1] if self.adapter and not merged else self.folders
-        return loading.load_network(folders, self.chat.vision, dtype)
-
-    def fit_in_memory(self) -> None:
-        from shared.language import large_models
-
-        args, network, sharded = self.args, self.model.network, ranks.world_size() > 1
-        if args.lora_rank:
-            self.lora = large_models.add_lora(network, args.lora_rank, self.adapter)
-            if ranks.rank() == 0:
-                print(large_models.describe_lora(network), flush=True)
-            if not sharded:
-                large_models.narrow_frozen_weights(network, self.precision)
+        self.lora = self.start.adapt(network)
+        if self.lora:
+            say(large_models.describe_lora(network))
         if args.activation_checkpointing:
             large_models.checkpoint_activations(network)
         if sharded:
-            large_models.shard(self.model, self.device)
+            large_models.shard(self.model, device)
+        elif self.lora:
+            large_models.narrow_frozen_weights(network, self.precision)
+
+        # Ranks sample from whole copies, so that none waits for another. In bf16, a copy also
+        # saves casting every weight again at every token.
+        casts = self.precision != torch.float32 and not self.lora
+        if not self.servers and (casts or sharded):
+            self.sampling_model = self.frozen_copy(merged=False)
+            self.lora = self.start.adapt(self.sampling_model.network)
+        chat.place = self.sampling_model.place
+        # With new adapters, the reference is the same model with those switched off.
+        needs_copy = reference and (self.start.continues_adapter or not self.lora)
+        self.reference = self.frozen_copy(merged=True) if needs_copy else None
+
+        self.backbone = {n: p for n, p in network.named_parameters() if p.requires_grad}
+        self.trainable = self.backbone | dict(self.heads.named_parameters("heads"))
+        is_large = sum(map(torch.numel, self.parameters())) >= LARGE
+        self.in_shards = is_large if args.shard_checkpoints is None else args.shard_checkpoints
 
     def wrap(self, network: Any) -> LanguageModel:
         model = LanguageModel(network, self.args.temperature, self.precision)
@@ -140,7 +94,7 @@ class Policy(RunPart):
         return model
 
     def frozen_copy(self, merged: bool) -> LanguageModel:
-        network = self.load(self.precision, merged)
+        network = self.start.load(self.precision, merged)
         return self.wrap(network.requires_grad_(False).to(self.device))
 
     def parameters(self) -> list[Tensor]:
@@ -246,27 +200,28 @@ class Policy(RunPart):
     def state_dict(self) -> dict[str, Any]:
         tensors = self.trainable | dict(self.heads.named_buffers("heads"))
         weights = {name: for_saving(x, self.in_shards) for name, x in tensors.items()}
-        return {"origin": self.origin, "continues_adapter": bool(self.adapter), "weights": weights}
+        start = {"origin": self.start.origin, "continues_adapter": self.start.continues_adapter}
+        return start | {"weights": weights}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require(
-            state["origin"] in (self.origin, self.origin[:64], self.saved_origin),
-            f"{self.args.model} no longer holds the weights that this run started from.\n"
-            "Point --model at a copy of the original.",
+            state["origin"] in (self.start.origin, self.start.origin[:64], self.start.recorded),
+            f"{self.args.model} no longer holds the weights that this run started from.",
         )
         for name, x in (self.trainable | dict(self.heads.named_buffers("heads"))).items():
             x.copy_(shaped_like(x, state["weights"][name]))
 
     def write_model(self, folder: Path, step: int) -> bool:
-        self.save_pretrained(folder, folder.with_name("adapter"), step)
+        self.save_pretrained(folder, step)
         return True
 
-    def save_pretrained(self, folder: Path, adapter: Path | None = None, step: int = 0) -> None:
-        """A whole float32 model with its tokenizer, any LoRA weights merged in, and heads.pt.
-
-        Those weights also go to the folder `adapter`, by themselves.
-        """
-        from shared.language.saving import save_policy
-
-        save_policy(self, folder, adapter, step)
+    def save_pretrained(self, folder: Path, step: int = 0) -> None:
+        """For transformers, with heads.pt, and for peft beside it. All ranks must call this."""
+        heads = {f"heads.{name}": for_saving(x) for name, x in self.heads.state_dict().items()}
+        weights = ((name, for_saving(x)) for name, x in self.backbone.items())  # one at a time
+        try:
+            if ranks.rank() == 0:
+                self.start.save_trained(folder, weights, heads, step)
+        finally:
+            list(weights)  # the other ranks must not be left waiting to send theirs
