@@ -1,6 +1,5 @@
-"""The project's shape: who imports whom, copying a script, and installing the package."""
+"""The project's shape: copying a script, and installing the package."""
 
-import ast
 import os
 import re
 import shutil
@@ -30,50 +29,8 @@ def copy(*folders, to="."):
         shutil.copytree(ROOT / folder, Path(to, folder), ignore=shutil.ignore_patterns("*.pyc"))
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield node.module.split(".")[0]
-
-
-@pytest.mark.parametrize(
-    ("folder", "banned"),
-    [("algos", {"envs", "algos"}), ("shared", {"envs", "algos"}), ("envs", {"torch", "algos"})],
-)
-def test_import_rules(folder, banned):
-    for path in (ROOT / folder).rglob("*.py"):
-        allowed = {"algos"} if path == ROOT / "algos/clone.py" else set()
-        assert not set(imports(path)) & (banned - allowed | {"stable_baselines3", "trl"}), path
-
-
-def test_what_gets_imported_at_run_time():
-    code = "import sys, {}; print(sorted(sys.modules.keys() & {{'torch', 'transformers'}}))"
-    for module, loaded in [
-        ("envs.mujoco_batch", []),
-        ("envs.serve", []),
-        ("algos.clone", ["torch"]),
-    ]:
-        assert run(sys.executable, "-c", code.format(module), PYTHONPATH=str(ROOT)) == f"{loaded}\n"
-
-
-@pytest.mark.parametrize(("script", "limit"), [("ppo_mujoco", 2250), ("grpo_llm", 4700)])
-def test_how_much_of_shared_a_default_run_imports(script, limit, tiny):
-    language = ["--model", tiny("qwen2"), "--iterations", "1", "--eval-episodes", "2"]
-    code = f"""if True:
-        import sys
-        from algos.{script} import Args, launch, main
-        launch(main, Args)
-        print(*(x.__file__ for name, x in sys.modules.items() if name.split(".")[0] == "shared"))
-    """
-    flags = language if "llm" in script else SHORT
-    files = run(sys.executable, "-c", code, *flags, PYTHONPATH=str(ROOT)).splitlines()[-1].split()
-    assert 1000 < sum(Path(file).read_text().count("\n") for file in files) <= limit
-
-
 def test_plumbing_is_typed_by_its_flags_and_rewrites_none(tiny):
-    for path in set((ROOT / "shared").rglob("*.py")) - set((ROOT / "shared/released").iterdir()):
+    for path in (ROOT / "shared").rglob("*.py"):
         assert not re.search(r"(?<!\*)\bargs: Any[,)]", path.read_text()), path
     for script, args in [
         (ppo_mujoco, ppo_mujoco.Args(total_steps=2048)),

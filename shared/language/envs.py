@@ -44,7 +44,7 @@ OWN_SYSTEM = "--system-prompt does not replace a system message that a problem h
 
 
 @dataclass(kw_only=True)
-class LanguageFlags(tasks.TaskFlags, tasks.DataFlags, ModelFlags, scheduler.HostingFlags):
+class LanguageFlags(tasks.DataFlags, ModelFlags, scheduler.HostingFlags):
     """Playing, scoring and saving episodes."""
 
     eval_episodes: Adjustable[Count | None] = None
