@@ -234,8 +234,8 @@ def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[
     demos, noise = f"{model}/noise.npz", np.random.default_rng(0).normal(size=(99, 14))
     np.savez(demos, states=noise[:, :11], actions=noise[:, 11:], traj_lengths=[99])
     for policy in ("gaussian", "flow", "diffusion"):
-        args = clone.Args(demos, "none", env="Hopper", total_steps=200, device=str(device))
-        args = replace(args, policy=policy)
+        args = clone.Args(demos=demos, normalization="none", env="Hopper", total_steps=200)
+        args = replace(args, policy=policy, device=str(device))
         found[f"clone, {policy}: run"] = partial(train_and_resume, clone, args, "total_steps", 1e-3)
     for script in (grpo_llm, reinforce_pp_llm, ppo_llm):
         for precision, tolerance in (("fp32", 1e-3), ("bf16", 0.2)):

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import torch
 import tyro
@@ -14,6 +14,7 @@ from shared.flags import check_ranges, flag, marked, same_env, warn_if_changed
 from shared.storage.resuming import check_inherited, read_config
 
 A = TypeVar("A")
+Hidden = Annotated[Any, tyro.conf.Suppress]
 
 # Flags, and the settings under which they do nothing. That only warns, so that a sweep can go on.
 NO_EFFECT: list[tuple[tuple[str, ...], dict[str, object], str]] = [
@@ -84,7 +85,7 @@ def print_help(args_type: Any) -> None:
     owners = {name: owner for owner in args_type.__mro__ for name in inspect.get_annotations(owner)}
     names, boxes = [field.name for field in dataclasses.fields(args_type)], {}
     for owner in (x for x in args_type.__mro__ if x in map(owners.get, names)):
-        hidden = [(x, tyro.conf.Suppress[Any], None) for x in names if owners[x] is not owner]
+        hidden = [(x, Hidden, None) for x in names if owners[x] is not owner]
         title = owner.__name__.removesuffix("Flags").lower().replace("args", "algorithm")
         boxes[title] = dataclasses.make_dataclass(title, hidden, bases=(args_type,), kw_only=True)
         boxes[title].__doc__ = owner.__doc__.partition("\n")[0]

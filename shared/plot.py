@@ -53,7 +53,7 @@ class Curve:
 
 
 def find_runs(paths: list[Path]) -> list[Path]:
-    folders = {}
+    folders: dict[Path, Path] = {}
     for path in (path for path in paths if not path.is_file()):  # runs/* may match other files
         require(path.is_dir(), f"There is no folder {path}.")
         found = {log.parent.resolve(): log.parent for log in sorted(path.rglob("metrics.jsonl"))}

@@ -20,6 +20,7 @@ TOP = [path for path in SHARED if path.parent.name == "shared"]
 CONTROL = r"shared\.(make_envs|vector_env|buffers|normalizers|pixels|evaluation|pretrained|demos"
 CONTROL += r"|simulators|formats|pi05|remote\.(?!wire))"
 LANGUAGE = r"shared\.(language|text_envs)"
+BY_NAME = r"\bimport_(module|extra)$"
 BACK_ENDS = r"shared\.(simulators|remote|language\.vllm|processes)"
 
 
@@ -84,7 +85,7 @@ def imports(root):
         elif isinstance(node, ast.ImportFrom):
             inner = [f"{node.module}.{alias.name}" for alias in node.names]
             yield from (name if name in MODULES else node.module for name in inner)
-        elif isinstance(node, ast.Call) and re.search("import_(module|extra)", ast.dump(node.func)):
+        elif isinstance(node, ast.Call) and re.search(BY_NAME, ast.unparse(node.func)):
             yield from (x.value for x in ast.walk(node.args[0]) if isinstance(x, ast.Constant))
 
 

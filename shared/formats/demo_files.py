@@ -168,10 +168,10 @@ def read_npz(path: Path, normalization: str | None) -> Demos:
 def read_robomimic(path: Path, keys: list[str], env_keys: Sequence[str], mask: str | None) -> Demos:
     episodes = {}
     with import_extra("h5py", "hdf5").File(path) as file:
-        data, names = entry(file, "data", path), None
+        data = names = entry(file, "data", path)
         if mask:
             names = entry(entry(file, "mask", path), mask, f"{path}: mask")[:].astype(str)
-        for name in numbered(names if mask else data, "demo", f"{path}: {mask or 'data'}"):
+        for name in numbered(names, "demo", f"{path}: {mask or 'data'}"):
             where, episode = f"{path}: data/{name}", entry(data, name, f"{path}: data")
             actions, seen = table(episode, "actions", where), entry(episode, "obs", where)
             require(hasattr(seen, "keys"), f"{where}/obs must be a group of named arrays.")

@@ -182,7 +182,8 @@ class Reports:
 
     def failure_counts(self, own: Counter[tuple[str, str]]) -> dict[str, int]:
         """From this rank's, by kind and environment, to all ranks', zero where nothing happened."""
-        counts, scalars = sum(ranks.gather(own), Counter[tuple[str, str]]()), {}
+        counts = sum(ranks.gather(own), Counter[tuple[str, str]]())
+        scalars: dict[str, int] = {}
         for name in COUNTS:
             by_env = {f"environment/{env}/{name}": counts[name, env] for env in self.envs}
             scalars |= {f"generate/{name}": sum(by_env.values()), **by_env}
