@@ -142,7 +142,6 @@ def remote_envs(args: EnvFlags, replan: int, pixels: bool = False) -> Any:
 
 
 def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
-    from shared.simulators.batched import open_first
     from shared.simulators.gym_envs import Recipe, find_env_id
     from shared.simulators.workers import Workers
 
@@ -161,7 +160,7 @@ def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
             return Workers(replace(first.recipe, scoring=True), 1, 1, args.env_timeout)
 
     if isinstance(args, ControlFlags) and not args.eval:
-        first = open_first(recipe, args.num_envs, args.seed, args.env_workers)
+        first = open_first(recipe, args.num_envs, args.seed, args.env_workers or 0)
         if not (structured or args.resume):
             refuse_images(args.env, first.observe)
         simulator = choose_route(args, first)
@@ -189,6 +188,19 @@ def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
         if first.observe.left_out:
             say(f"Left out of the observation: {', '.join(first.observe.left_out)}")
     return envs
+
+
+def open_first(recipe: Any, worlds: int, seed: int, threads: int = 0) -> Any:
+    """One copy in this process, unless `--env` names a batched simulator. Then all its worlds."""
+    from shared.simulators.gym_envs import InProcess, takes_num_envs
+
+    env = None if takes_num_envs(recipe.name) else recipe.make()
+    if env is None or hasattr(env.unwrapped, "single_action_space"):
+        from shared.simulators.batched import open_batched
+
+        return open_batched(recipe, env, worlds, seed, threads)
+    keys = [*recipe.info_keys, *getattr(env.unwrapped, "info_keys", ())]  # a task may add its own
+    return InProcess([env], replace(recipe, info_keys=list(dict.fromkeys(keys))))
 
 
 def refuse_images(name: str, observe: ObservationMap) -> None:

@@ -5,37 +5,26 @@ Gymnasium's vector environments, envpool, Isaac Lab, ManiSkill and mjlab all dif
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from shared.errors import UserError, describe, import_extra, require, warn
-from shared.simulators.gym_envs import CREATION_ERRORS, InProcess, Recipe, find_env_id
+from shared.simulators.gym_envs import (
+    CREATION_ERRORS,
+    Recipe,
+    creator_of,
+    find_env_id,
+    takes_num_envs,
+)
 from shared.simulators.spaces import ObservationMap, each, leaves, part_of, where
 from shared.vector_env import Simulator, Step
 
 # ---- Opening one ----
-
-
-def creator_of(name: str) -> Any:
-    """None for an id that has only a vector_entry_point."""
-    creator = gym.spec(find_env_id(name)).entry_point
-    return load_env_creator(creator) if isinstance(creator, str) else creator
-
-
-def takes_num_envs(name: str) -> bool:
-    """Whether it is batched, as far as that shows before making it."""
-    with suppress(Exception):  # making it will say what is wrong
-        creator = None if name.startswith("envpool:") else creator_of(name)
-        return not creator or "num_envs" in inspect.signature(creator).parameters
-    return False
 
 
 def create(name: str, kwargs: dict[str, Any], worlds: int, seed: int, threads: int) -> Any:
@@ -51,20 +40,16 @@ def create(name: str, kwargs: dict[str, Any], worlds: int, seed: int, threads: i
     return creator(num_envs=worlds, **spec.kwargs | kwargs)  # gym.make would refuse it
 
 
-def open_first(recipe: Recipe, worlds: int, seed: int, threads: int | None = None) -> Any:
-    """A Batched with all the worlds, if that is what it names. Else one copy, as an InProcess."""
+def open_batched(recipe: Recipe, env: Any, worlds: int, seed: int, threads: int) -> "Batched":
+    """`env` is None, or the simulator as gym.make has built it, with however many worlds."""
     name, hint = recipe.name, "Check --env-kwargs."
-    if not takes_num_envs(name):
-        env: Any = recipe.make()
-        if not hasattr(env.unwrapped, "single_action_space"):
-            keys = [*recipe.info_keys, *getattr(env.unwrapped, "info_keys", ())]  # and its own
-            return InProcess([env], replace(recipe, info_keys=list(dict.fromkeys(keys))))
+    if env is not None:
         if recipe.scoring or env.unwrapped.num_envs == worlds:
             return Batched(env, recipe)
         hint = f"Pass --num-envs {env.unwrapped.num_envs}."
         env.close()
     try:
-        env = recipe.wrap(create(name, recipe.kwargs, worlds, seed, threads or 0))
+        env = recipe.wrap(create(name, recipe.kwargs, worlds, seed, threads))
     except (*CREATION_ERRORS, AssertionError) as error:
         cause = describe(error)[:300]
         raise UserError(f"Cannot create {name} with {worlds} worlds ({cause}).\n{hint}") from error

@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
 from shared.errors import UserError, describe, import_builtin, import_user_module, require
 from shared.simulators.spaces import ActionMap, ObservationMap, Path, action_limits, part_of
@@ -45,6 +46,20 @@ def find_env_id(name: str) -> str:
     nearest = difflib.get_close_matches(name.lower(), ids, n=1)
     hint = f"Did you mean {ids[nearest[0]]}?" if nearest else "For your own, use --env module:Id."
     raise UserError(f"No environment is registered as {name!r}. {hint}")
+
+
+def creator_of(name: str) -> Any:
+    """None for an id that has only a vector_entry_point."""
+    creator = gym.spec(find_env_id(name)).entry_point
+    return load_env_creator(creator) if isinstance(creator, str) else creator
+
+
+def takes_num_envs(name: str) -> bool:
+    """Whether it is batched, as far as that shows before making it."""
+    with suppress(Exception):  # making it will say what is wrong
+        creator = None if name.startswith("envpool:") else creator_of(name)
+        return not creator or "num_envs" in inspect.signature(creator).parameters
+    return False
 
 
 def make_env(name: str, kwargs: dict[str, Any]) -> gym.Env:
