@@ -6,11 +6,9 @@ import gymnasium as gym
 import mujoco
 import numpy as np
 
-from envs.robot import Robot
-
 
 class RobotEnv(gym.Env):
-    def __init__(self, task: type[Robot], render_mode: str | None = None, **options: Any) -> None:
+    def __init__(self, task: Any, render_mode: str | None = None, **options: Any) -> None:
         self.task, self.options, self.render_mode = task, options, render_mode
         self.robot = robot = task(1, 1, **options)
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": round(1 / robot.dt)}
@@ -20,7 +18,7 @@ class RobotEnv(gym.Env):
         self.action_space = gym.spaces.Box(low, high)
         self.renderer: Any = None
 
-    def batched(self, env: gym.Env, num_envs: int, threads: int, **options: Any) -> Robot:
+    def batched(self, env: gym.Env, num_envs: int, threads: int, **options: Any) -> Any:
         limit: Any = (
             {"max_episode_steps": x} if (x := env.spec and env.spec.max_episode_steps) else {}
         )

@@ -264,7 +264,7 @@ class VectorEnv(AbstractContextManager):
     def episode_stats(self) -> dict[str, float]:
         """Since the last call: means over the episodes that finished, from raw rewards.
 
-        In training, also the seconds spent inside the steps, and between the first and the last.
+        In training, also the seconds spent inside the steps, between them, and since the last.
         """
         self.read_device()
         self.simulator.report()
@@ -284,7 +284,8 @@ class VectorEnv(AbstractContextManager):
                 elif key not in self.quiet_keys:
                     warn(f"no step of {self.name} has had info/{key} so far.")
             self.quiet_keys = self.info_keys
-        stats |= {} if self.scoring else self.seconds
+        if not self.scoring and self.last_step_ended:
+            stats |= self.seconds | {"time/update": time.perf_counter() - self.last_step_ended}
         self.finished, self.infos = [], []
         self.seconds, self.last_step_ended = dict.fromkeys(TIMES, 0.0), 0.0
         return stats

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from safetensors.torch import load_file
-from transformers import AutoTokenizer, PI05Config, PI05ForConditionalGeneration
-from transformers.utils import cached_file, logging
 
 from shared.errors import UserError, describe, require
 from shared.hardware import fingerprint
@@ -85,7 +84,9 @@ def reading(what: str, remedy: str = "") -> Iterator[None]:
 
 def find_file(model: str, name: str) -> str | None:
     with reading(f"--model {model}", "Give a Hugging Face model's name, or a folder."):
-        return cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+        return transformers.utils.cached_file(
+            model, name, _raise_exceptions_for_missing_entries=False
+        )
 
 
 def read_json(path: str | None) -> dict[str, Any]:
@@ -95,7 +96,7 @@ def read_json(path: str | None) -> dict[str, Any]:
     return content
 
 
-def read_config(model: str) -> PI05Config:
+def read_config(model: str) -> Any:
     settings = read_json(find_file(model, "config.json"))
     if settings.get("model_type") != "pi05":  # then lerobot wrote it
         require(settings.get("type") == "pi05", f"--model {model} has no config.json of a pi0.5.")
@@ -105,7 +106,7 @@ def read_config(model: str) -> PI05Config:
         kept = ("chunk_size", "max_action_dim", "num_inference_steps", "min_period", "max_period")
         settings = {name: settings[name] for name in kept if name in settings}
     with reading(f"the config.json of {model}"):
-        return PI05Config.from_dict(settings)
+        return transformers.PI05Config.from_dict(settings)
 
 
 def lerobot_statistics(model: str) -> Iterator[tuple[str, list[float]]]:
@@ -129,15 +130,15 @@ def load_processor(model: str, tokenizer: str | None, normalization: str | None)
     name = tokenizer or (model if find_file(model, "tokenizer_config.json") else LEROBOT_TOKENIZER)
     remedy = "If it is gated, accept its licence and log in. Or name a copy with --tokenizer."
     with reading(f"the tokenizer {name}", remedy):
-        words = AutoTokenizer.from_pretrained(name)
+        words = transformers.AutoTokenizer.from_pretrained(name)
     require(words.bos_token_id is not None, f"The tokenizer {name} has no BOS token.")
     return Processor(words, statistics)
 
 
-def load_network(model: str) -> PI05ForConditionalGeneration:
+def load_network(model: str) -> Any:
     """In float32. Every weight must be in the file, and every weight in the file must be used."""
-    logging.disable_progress_bar()
-    load: Any = PI05ForConditionalGeneration.from_pretrained
+    transformers.logging.disable_progress_bar()
+    load: Any = transformers.PI05ForConditionalGeneration.from_pretrained
     reported = {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with reading(f"the weights of {model}"):
         network, report = load(model, config=read_config(model), dtype=torch.float32, **reported)
@@ -147,7 +148,7 @@ def load_network(model: str) -> PI05ForConditionalGeneration:
     return network.eval()
 
 
-def load_original(model: str, origin: str) -> PI05ForConditionalGeneration:
+def load_original(model: str, origin: str) -> Any:
     """The weights with that fingerprint, if any. A run that has gone on since has moved them."""
     for network in map(load_network, versions(model)):
         if fingerprint(network).startswith(origin):

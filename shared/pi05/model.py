@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
-from transformers import DynamicCache
 
 from shared.buffers import Batch
 from shared.errors import require
@@ -110,7 +110,7 @@ class Expert(nn.Module):
 
     def forward(self, prefix: Prefix, x: Tensor, t: Tensor) -> Tensor:
         """The velocity, noise - action, at M points an observation: [B, M, H, D] and [B, M]."""
-        draws, cache = x.shape[1], DynamicCache()
+        draws, cache = x.shape[1], transformers.DynamicCache()
         # A new cache each time, because the model appends the chunk to the one that it is given.
         for layer in range(prefix.keys.shape[1]):
             keys = prefix.keys[:, layer].repeat_interleave(draws, 0)
