@@ -165,7 +165,8 @@ def at_full_size(device: torch.device, tiny: str) -> str:
     def played(lengths: list[int], reply: int) -> list[Episode]:
         episodes = [Episode() for _ in lengths]
         for episode, length in zip(episodes, lengths, strict=True):
-            episode.add_segment(Segment(torch.randint(200, (length,)).tolist()))
+            # With a first token in common, all but one of them attend through a mask.
+            episode.add_segment(Segment([0, *torch.randint(200, (length - 1,)).tolist()]))
         for number, (episode, said) in enumerate(policy.sampler(0).replies(episodes, reply)):
             episode.add_reply(said)
             episode.rewards = [number % 2]
@@ -179,7 +180,7 @@ def at_full_size(device: torch.device, tiny: str) -> str:
 
     for pack in (64, 192, 320, 1088):  # cuDNN's masked attention has failed at 64 modulo 128
         if pack < context:
-            step(played([pack // 2 - 1] * 2, 2))
+            step(played([pack - 1] * 2, 2))
     start = time.perf_counter()
     played([64] * 4 * rows, reply)
     speed = 4 * rows * reply / (time.perf_counter() - start)

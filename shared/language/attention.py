@@ -114,7 +114,7 @@ class Bucket(NamedTuple):
 
     queries: Tensor  # [N, Q] places in the model's input
     keys: Tensor  # [N, K] nodes
-    mask: Tensor | None
+    mask: Tensor | None  # [N, 1, Q, K], or with Q repeated for each head that shares the keys
     outputs: Tensor  # as `queries`, but -1 at padding
 
 
@@ -142,32 +142,36 @@ class Layout:
         return (slides and getattr(self.config, "sliding_window", None)) or sys.maxsize
 
     def table(self, lines: list[Any]) -> Tensor:
-        """Padded at the end with -1."""
+        """Padded at the front with -1."""
         padded = np.full((len(lines), max(map(len, lines))), -1)
         for room, line in zip(padded, lines, strict=True):
-            room[: len(line)] = line
+            room[-len(line) :] = line
         return torch.tensor(padded, device=self.device)
 
     def plan(self, window: int, is_fused: bool, sharing: int, dtype: Any) -> Iterator[Bucket]:
+        """For a layer in which `sharing` heads have the same keys."""
         by_size, places = defaultdict(list), itertools.count()
         for row, start, end in self.branches:
             # A long branch gets blank queries for its earlier tokens. Then the kernel's own causal
             # rule fits, and it needs no mask, whose size would be its length squared.
-            causal = is_fused and end <= window and end - start > min(start, BLOCK)
+            causal = is_fused and end <= window and (start == 0 or end - start > BLOCK)
             blanks, block = ([-1] * start, end) if causal else ([], BLOCK)
             for first in range(start, end, block):
                 last = min(first + block, end)
                 queries = [*blanks, *itertools.islice(places, last - first)]
                 keys = row.path[max(first - window + 1, 0) : last]
-                by_size[causal, size_class(len(queries), len(keys))].append((queries, keys))
-        for (causal, _), members in by_size.items():
+                # Padding or merged heads would change a prefill's rounding, and so a seed's tokens.
+                prefills = self.cache is not None and len(queries) > 1
+                size = size_class(len(queries), len(keys), pads=not (causal or prefills))
+                by_size[causal, prefills, size].append((queries, keys))
+        for (causal, prefills, _), members in by_size.items():
             outputs = self.table([queries for queries, _ in members])
             nodes, mask = self.table([keys for _, keys in members]), None
-            if not causal:  # a query sees the keys up to its own, and so none of the padding
-                own = self.table([range(len(k) - len(q), len(k)) for q, k in members])
-                own = own.clamp(min=0).repeat(1, sharing)[:, None, :, None]  # see `fused`
+            if not causal:  # a query sees its own key, even at padding, so that no softmax is empty
                 key = torch.arange(nodes.shape[1], device=self.device)
-                mask = torch.where((key <= own) & (key > own - window), 0.0, -torch.inf).to(dtype)
+                own = key[-outputs.shape[1] :, None].repeat(1 if prefills else sharing, 1)
+                earlier = (key < own) & (key > own - window) & (nodes >= 0)[:, None, None]
+                mask = torch.where(earlier | (key == own), 0.0, -torch.inf).to(dtype)
             yield Bucket(outputs.clamp(min=0), nodes.clamp(min=0), mask, outputs)
 
     def attend(self, layer: nn.Module, kernel: Any, is_fused: bool, *tensors: Tensor) -> Tensor:
@@ -186,11 +190,11 @@ class Layout:
         return output[None, :-1]
 
 
-def size_class(queries: int, keys: int) -> tuple[int, int]:
-    """Queries number 1, under 8, under 32, and so on. Keys number under 128, under 256, ..."""
-    if queries * keys >= LARGE:
-        return queries, keys
-    return queries.bit_length() // 2, (keys // 128).bit_length()
+def size_class(queries: int, keys: int, pads: bool) -> tuple:
+    """Queries number 1, under 8, under 32 and so on. Keys number under 128, under 256 and so on."""
+    if pads and queries * keys < LARGE:
+        return "about", queries.bit_length() // 2, (keys // 128).bit_length()
+    return "exactly", queries, keys
 
 
 def look_up(x: Tensor, table: Tensor) -> Tensor:
@@ -202,9 +206,9 @@ def fused(scale: float | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | N
     """PyTorch's kernel, for heads that may share their keys. Returns [N, Q, heads, size]."""
     rows, heads, length, size = q.shape
     # Not enable_gqa: on a GPU, that leaves only kernels that take no mask or hold every score.
-    if mask is None:
+    if heads > k.shape[1] and (mask is None or mask.shape[2] == length):
         k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
-    else:  # the sharing heads pass for one head with more queries, which saves that copy
+    else:  # the mask merges the sharing heads into one with more queries, which saves that copy
         q = q.reshape(rows, k.shape[1], -1, size)
     output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
     return output.reshape(rows, heads, length, -1).transpose(1, 2)

@@ -148,20 +148,20 @@ class TokenSampler(BaseSampler):
         """Share them out among forward passes. A long one is prefilled in chunks."""
         batch, room = list[Branch](), self.budget
         for row, start, end in branches:
-            while start < end:
-                cut = min(start + self.budget, end)
+            while end - start > max(room, 1):
+                cut = start + max(room, 0)
                 # A segment's images are encoded together, so the cut moves past the last of them.
                 next_images = min((i for i in row.images if i >= cut), default=end)
                 for i in range(cut, next_images):
                     if row.tokens[i] in self.model.placeholders:
                         cut = i + 1
-                if batch and cut - start > max(room, 1):
-                    yield batch
-                    batch, room = [], self.budget
-                batch.append(Branch(row, start, cut))
-                room -= cut - start - 1  # decoding, one token a row, is never split
-                start = cut
-        yield batch
+                yield [*batch, Branch(row, start, cut)] if cut > start else batch
+                batch, room, start = [], self.budget, cut
+            if start < end:
+                batch.append(Branch(row, start, end))
+                room -= end - start - 1  # so that decoding, one token a row, is never split
+        if batch:
+            yield batch
 
     def read_alone(self, row: Row) -> Tensor:
         """`read`, in the kind of cache that the model brings. Each turn starts from the prompt."""
