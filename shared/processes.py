@@ -23,6 +23,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from socket import AF_UNIX, SHUT_RDWR, SOCK_STREAM, fromfd
 from typing import Any
 
 import psutil
@@ -86,10 +87,16 @@ class Child:
     def kill(self, number: int = signal.SIGKILL) -> None:
         """Does not wait. Unlike the other methods, it may be called from any thread."""
         with suppress(OSError, ValueError):  # it has ended already
-            self.lifeline.write(bytes([number]))
+            try:
+                self.lifeline.write(bytes([number]))
+                os.kill(self.guardian.pid, signal.SIGCONT)  # in case somebody has stopped it
+            except BrokenPipeError:  # or killed it
+                os.killpg(self.guardian.pid, number)
 
     def dismiss(self) -> None:
         """The child closes its object and ends. Dismiss several, and they do so at once."""
+        with suppress(OSError), fromfd(self.pipe.fileno(), AF_UNIX, SOCK_STREAM) as end:
+            end.shutdown(SHUT_RDWR)  # a fork of this process would keep it open
         self.pipe.close()
         self.lifeline.close()
 

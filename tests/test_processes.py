@@ -126,6 +126,27 @@ def test_a_stopped_child_ends_with_a_parent_that_is_killed():
             time.sleep(0.05)
 
 
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_hung_child_can_be_killed_whatever_has_hit_its_guardian(blow):
+    with closing(started()) as child:
+        pid = run(child, os.getpid)
+        child.send("run", time.sleep, 600)
+        os.kill(child.guardian.pid, blow)
+        os.waitid(os.P_PID, child.guardian.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        child.kill()
+        with pytest.raises(ChildDied):
+            child.receive(10)
+    assert not alive([pid])
+
+
+def test_a_fork_of_the_parent_does_not_keep_a_child_from_closing():
+    child = started()
+    pids = run(child, family)
+    with multiprocessing.get_context("fork").Pool(1):  # it has copies of all our descriptors
+        child.close()
+    assert not alive(pids) and Path("closed").exists()
+
+
 def become_a_parent():
     Servant.child = started()
     return run(Servant.child, family)
