@@ -1,5 +1,6 @@
 """Data files as people save them, the default reward, and the built-in tasks."""
 
+import base64
 import gzip
 import json
 import re
@@ -52,10 +53,13 @@ def test_saved_files_read_like_clean_ones(name):
 @pytest.mark.parametrize(
     ("raw", "encoding", "message"),
     [
-        (FILES["latin.csv"], None, "a.csv, line 2: this is not UTF-8.*--data-encoding"),
+        (FILES["latin.csv"], None, "(?s)line 2: this is not UTF-8.*--data-encoding cp1252"),
         (FILES["latin.csv"].replace(b"\n", b"\r"), None, "a.csv, line 2: this is not UTF-8"),
-        (FILES["excel.txt"], None, "a.csv, line 1: this is not UTF-8.*--data-encoding"),
-        ("question\nx".encode("utf-16-le"), None, "not UTF-8 text.*--data-encoding"),
+        (FILES["excel.txt"], None, "(?s)line 1: this is not UTF-8.*--data-encoding utf-16"),
+        (FILES["excel.txt"], "cp1252", "(?s)line 1: this is not cp1252.*--data-encoding utf-16"),
+        ("a\r\nb\r\nc".encode("utf-16")[:-1], "utf-16", "a.csv, line 3: this is not utf-16"),
+        ("question\nx".encode("utf-16-le"), None, "(?s)not UTF-8 text.*--data-encoding utf-16"),
+        (b"question\nx\ny\0\n", None, "a.csv, line 3: .*NUL"),
         (FILES["clean.csv"], "ascii", "a.csv, line 2: this is not ascii"),
         (FILES["clean.csv"], "windows", "--data-encoding windows is no encoding"),
     ],
@@ -74,6 +78,9 @@ def test_a_streamed_file_gives_the_same_rows(name):
     assert list(stream_rows(name)) == list(stream_rows(f"{name}.gz")) == read_rows(name, ())
     Path(name).write_bytes(FILES[name][:-12])
     with pytest.raises(UserError, match=f"Cannot read {name}"):
+        list(stream_rows(name))
+    Path(name).write_text(JSONL, "utf-16")
+    with pytest.raises(UserError, match="--data-encoding utf-16"):
         list(stream_rows(name))
 
 
@@ -123,6 +130,9 @@ def test_prompts_may_be_text_messages_or_have_an_image():
     for image in ("a.png", {"bytes": Path("set/a.png").read_bytes(), "path": None}):
         (message,) = messages_of({"question": "hi", "image": image}, "set")
         assert message["content"][0]["image"].size == (3, 2)
+    url = "data:image/png;base64," + base64.b64encode(Path("set/a.png").read_bytes()).decode()
+    inline = [{"role": "user", "content": [{"type": "image", "url": url}]}]
+    assert messages_of({"prompt": inline}, "set")[0]["content"][0]["image"].size == (3, 2)
     slot = [{"role": "user", "content": [{"type": "text", "text": "hi"}, {"type": "image"}]}]
     for prompt, place in [(chat, 0), (slot, 1)]:
         (message,) = messages_of({"prompt": prompt, "images": ["a.png"]}, "set")

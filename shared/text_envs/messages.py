@@ -18,6 +18,7 @@ Message = dict[str, Any]
 
 IMAGE_KEYS = ("image", "path", "url")  # any of these may hold an image part's image
 MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*("|'(role|content|from)')""")  # in JSON, or by pandas
+URL = re.compile(r"\w+://|data:image/")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -72,7 +73,7 @@ def open_image(source: Any, folder: str = "") -> Image.Image:
     """From a PIL image, an array, a file's bytes, a path that starts at `folder`, or a URL."""
     if isinstance(source, dict):  # as the datasets library stores them
         source = source.get("bytes") or source.get("path")
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and "://" not in source):
+    if isinstance(source, str | os.PathLike) and not URL.match(str(source)):
         source = os.path.join(folder, source)
     try:
         if isinstance(source, np.ndarray):
@@ -83,7 +84,7 @@ def open_image(source: Any, folder: str = "") -> Image.Image:
             source = Image.open(source)
         if isinstance(source, Image.Image):
             return ImageOps.exif_transpose(source).convert("RGB")
-        return import_extra("transformers.image_utils", "dev").load_image(source)  # or base64
+        return import_extra("transformers.image_utils", "dev").load_image(source)
     except (OSError, TypeError, ValueError) as error:
         raise UserError(f"Cannot load the image {source!r:.120}.") from error
 

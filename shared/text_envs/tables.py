@@ -40,6 +40,10 @@ DATASET = re.compile(r"(?s)(?P<place>.*?)(?::(?P<config>[\w.-]+))?(?:@(?P<split>
 FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".parquet", ".gz", ".gzip")
 SAVED_EPISODES = re.compile(rb'\{"step": \d+, "split": "\w+", "env": ')  # how a run's log begins
 SPLITS = {"train": ["train"], "validation": ["validation", "valid", "val", "test", "dev"]}
+NAME_THE_ENCODING = (
+    "Save it as UTF-8, or name its encoding: --data-encoding utf-16 for Excel's Unicode text, "
+    "--data-encoding cp1252 for its plain CSV."
+)
 
 
 class Row(dict[str, Any]):
@@ -99,7 +103,8 @@ def stream_rows(file: str) -> Iterator[Row]:
             records = ijson.items(source, prefix, multiple_values=True, use_float=True)
             yield from rows_of(file, numbered(records))
     except (OSError, EOFError, zlib.error, ValueError, ijson.JSONError) as error:
-        raise UserError(f"Cannot read {file} ({describe(error)[:200]}).") from error
+        why = f"Cannot read {file} as JSON in UTF-8 ({describe(error)[:200]})."
+        raise UserError(f"{why}\nIs it in another encoding? {NAME_THE_ENCODING}") from error
 
 
 def rows_of(name: str, records: Records) -> Iterator[Row]:
@@ -146,15 +151,19 @@ def file_records(path: Path, expected: tuple[str, ...], encoding: str | None) ->
 
 
 def decode(raw: bytes, path: Path, encoding: str) -> str:
-    remedy = "Save it as UTF-8, or name its encoding with --data-encoding, as cp1252 or utf-16."
+    def refusal(text_before: str, why: str) -> UserError:
+        line = len(re.split(r"\r\n?|\n", text_before))
+        cause = f"{path}, line {line}: this is not {encoding} text ({why})."
+        return UserError(f"{cause}\n{NAME_THE_ENCODING}")
+
     try:
         text = raw.decode(encoding).removeprefix("\ufeff")
     except LookupError:
         raise UserError(f"--data-encoding {encoding} is no encoding that Python knows.") from None
     except UnicodeDecodeError as error:
-        line = len(raw[: error.start + 1].splitlines())
-        raise UserError(f"{path}, line {line}: this is not {encoding} text. {remedy}") from error
-    require("\0" not in text, f"{path} is not {encoding} text. {remedy}")
+        raise refusal(raw[: error.start].decode(encoding, "replace"), error.reason) from error
+    if "\0" in text:  # as UTF-16 does, when it is read a byte at a time
+        raise refusal(text.partition("\0")[0], "it holds a NUL")
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")  # DOS's end of file
     fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)  # pasted from a chat
     return fenced[1] if fenced else text
