@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import tyro
@@ -19,7 +19,7 @@ from websockets.protocol import State
 from websockets.sync.server import ServerConnection
 
 from shared.errors import reported
-from shared.flags import Count, Kwargs, Port, check_ranges
+from shared.flags import Count, Port, check_ranges
 from shared.processes import Child, ChildDied
 from shared.remote import wire
 from shared.remote.wire import BadMessage, Listener, expect, pack, unpack
@@ -30,18 +30,10 @@ from shared.text_envs.workers import GREETING, json_object, start_worker
 SILENCE_SECONDS = 120  # after which a trainer that answers no ping counts as gone
 
 
-@dataclass
-class Args:
+@dataclass(kw_only=True)
+class Args(TaskFlags):
     env: list[str]
     """Built-in names or module:Class. Trainers can ask for these and no others."""
-    env_kwargs: Kwargs = field(default_factory=dict)
-    """Options for the environments, as key=value pairs or a JSON object."""
-    data: str | None = None
-    """The environments' data."""
-    eval_data: str | None = None
-    """Their held-out data."""
-    data_encoding: str | None = None
-    """Of text files, such as cp1252 or utf-16. Default: UTF-8."""
     workers: Count = 8
     """The most worker processes, and so episodes, at one time."""
     host: str = "127.0.0.1"
@@ -52,14 +44,10 @@ class Args:
 
 class Server:
     def __init__(self, args: Args) -> None:
-        flags = TaskFlags(
-            env=args.env, env_kwargs=args.env_kwargs, data=args.data, eval_data=args.eval_data
-        )
-        flags.data_encoding = args.data_encoding
-        about = catalogue(flags)
+        about = catalogue(args)
         self.greeting = pack({"greeting": GREETING, "workers": args.workers, **about})
         splits = ("train", "validation") if about["held_out"] else ("train",)
-        tasks = [task for split in splits for task in make_tasks(flags, split)]
+        tasks = [task for split in splits for task in make_tasks(args, split)]
         self.tasks = {(task.name.lower(), task.split): task for task in tasks}
         self.vacancies = threading.Semaphore(args.workers)
 

@@ -286,6 +286,8 @@ def test_accuracy_is_kept_beside_a_reward_of_ones_own(tiny):
 def test_the_default_can_be_one_of_several(tiny):
     row = train(tiny, "answer", "batch", flags=["--prefill", r"\boxed{7}"])
     assert (row["rewards/answer"], row["charts/episodic_return"]) == (1, 8)
+    run_main(grpo, "--resume", "--run-dir", "run", "--iterations", 3)
+    assert rows("run")[-1]["charts/episodic_return"] == 8
 
 
 @pytest.mark.parametrize("name", ["three", "wants_a_column"])

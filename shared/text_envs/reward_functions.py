@@ -44,9 +44,9 @@ class RewardFunction:
         self.function = function or (matches_answer if path == DEFAULT else find(path, "--reward"))
         self.signature = inspect.signature(self.function)
         self.is_batched = "completions" in self.signature.parameters
-        self.processes = Children(MOST_PROCESSES, RewardInProcess, path)
+        self.processes = Children(MOST_PROCESSES, RewardFunction, path)
         self.needs_main_thread = False
-        self.wait_for: Callable = finished  # the result of an `async` function
+        self.child_loop = asyncio.Runner()  # starts when it is first used
 
     def bind(self, reply: ReplyText, row: Row) -> inspect.BoundArguments:
         parameters = self.signature.parameters
@@ -66,12 +66,12 @@ class RewardFunction:
                 "(reply, row), TRL's (completions, **columns), or verl's four arguments."
             ) from None
 
-    def call_here(self, reply: ReplyText, row: Row) -> Any:
+    def call_here(self, reply: ReplyText, row: Row, wait_for: Callable = finished) -> Any:
         bound = self.bind(reply, row)
         try:
             result: Any = self.function(*bound.args, **bound.kwargs)
             if inspect.iscoroutine(result):
-                result = self.wait_for(result)
+                result = wait_for(result)
         except UserError:
             raise
         except Exception as error:
@@ -94,17 +94,12 @@ class RewardFunction:
             if not uses:
                 return result
             self.needs_main_thread = True
-        return self.processes.call("score", reply, row)
+        return self.processes.call("call_in_child", reply, row)
 
-
-class RewardInProcess(RewardFunction):
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
-        self.wait_for = asyncio.new_event_loop().run_until_complete  # on the main thread
-
-    def score(self, reply: ReplyText, row: Row) -> Any:
+    def call_in_child(self, reply: ReplyText, row: Row) -> Any:
+        """On a child's main thread, where signals work. Only an error's text gets back."""
         try:
-            return self.call_here(reply, row)
+            return self.call_here(reply, row, self.child_loop.run)
         except UserError as error:
             raise UserError(f"{error}\n{users_frames(error)}".strip()) from None
 

@@ -12,15 +12,13 @@ import numpy as np
 
 from shared.errors import UserError, require, say
 from shared.text_envs import tables
-from shared.text_envs.contract import Task, checked_options
+from shared.text_envs.contract import OPTIONS, Task, checked_options
 from shared.text_envs.messages import Message, ReplyText, chat_of, conversation_of, images_of
 from shared.text_envs.reward_functions import DEFAULT, RewardFunction, total_reward
 from shared.text_envs.rewards import check_answer, settle_decimal_mark
 from shared.text_envs.tables import Columns, Row, as_list, fields_of, nested, without_nulls
 from shared.text_envs.tasks import DataFlags, Problems, find
 from shared.text_envs.tools import run_tools, schema_of
-
-OPTIONS = ("system_prompt", "tools", "template_kwargs", "stop")
 
 
 def options_of(fields: dict[str, Any], functions: Sequence[Callable]) -> dict[str, Any]:
@@ -93,7 +91,8 @@ class Measure:
 
     def excess(self, row: Row, fields: dict[str, Any]) -> int:
         """The prompt's tokens if they do not fit, and else 0."""
-        messages, shape, size = chat_of(fields.get("prompt", [])), None, 0
+        messages = chat_of(fields.get("prompt", []))
+        shape, size = None, 0  # prompts of one shape differ only in their text, of `size` bytes
         is_plain = all(len(m) == 2 and type(m.get("content")) is str for m in messages)
         if is_plain and "images" not in fields:
             system = str(fields.get("system_prompt", ""))
@@ -105,9 +104,8 @@ class Measure:
                 return 0
 
         messages, options = conversation_of(row, fields), options_of(fields, self.functions)
-        require(
-            messages[-1]["role"] != "assistant", "the messages end with the assistant's answer."
-        )
+        is_answered = messages[-1]["role"] == "assistant"
+        require(not is_answered, "the messages end with the assistant's answer.")
         whole = len((self.chat.opening(messages, options) + self.prefill).encode()) + 8
         if shape:
             self.overhead[shape] = max(self.overhead.get(shape, 0), whole - size)

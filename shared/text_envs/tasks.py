@@ -18,17 +18,6 @@ from shared.text_envs.contract import Task
 
 LIMITS = {"max_new_tokens": 256, "max_turns": 8}  # where neither a flag nor the task says
 
-OneOrMore = Annotated[
-    str | list[str] | None,
-    tyro.constructors.PrimitiveConstructorSpec(
-        nargs="*",
-        metavar="NAME ...",
-        instance_from_str=lambda x: None if x in ([], ["None"]) else x[0] if len(x) == 1 else x,
-        is_instance=lambda value: isinstance(value, str | list | None),
-        str_from_instance=lambda value: value if isinstance(value, list) else [str(value)],
-    ),
-]
-
 
 @dataclass(kw_only=True)
 class TaskFlags:
@@ -50,7 +39,7 @@ class TaskFlags:
 class DataFlags(TaskFlags):
     """The problems and their rewards."""
 
-    reward: OneOrMore = None
+    reward: Annotated[str | list[str] | None, tyro.conf.arg(metavar="NAME ...")] = None
     """Functions to add up, each as module:function, or `answer`, which alone is the default."""
     prefill: str | None = None
     """Text that starts each reply. Default: the task's own, if it has one."""
