@@ -10,6 +10,7 @@ import tiny_models
 import torch
 from helpers import checkpoint, last_json, load_language, rows, run_main, sample
 from safetensors.torch import load_file, save_file
+from test_distributed import torchrun
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -19,8 +20,10 @@ from algos import ppo_mujoco as ppo
 from shared import plot
 from shared.config import RunFlags
 from shared.errors import UserError
+from shared.hardware import fingerprint
 from shared.language import report
 from shared.language.episodes import stack_episodes
+from shared.language.loading import find_weights, load_network
 from shared.run import Run
 
 SMALL = ["--env", "toy_tasks:Chatter", "--prompts", 2, "--group-size", 3, "--eval-episodes", 2]
@@ -48,7 +51,8 @@ def logits(network):
 
 def assert_adapter_equals_model(peft, run):
     expected = logits(AutoModelForCausalLM.from_pretrained(f"{run}/model"))
-    alone = peft.AutoPeftModelForCausalLM.from_pretrained(os.path.abspath(f"{run}/adapter"))
+    adapter = os.path.abspath(f"{run}/adapter")
+    alone = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
     assert_close(logits(alone), expected, atol=1e-4, rtol=0)
     ours = load_language(grpo, f"{run}/adapter")[2].model.network
     assert_close(logits(ours), expected, atol=1e-4, rtol=0)
@@ -81,6 +85,58 @@ def test_training_goes_on_with_an_adapter_of_the_same_rank(tiny, peft):
     train("a/adapter", "b", "--lora-rank", 2)
     config = json.loads(Path("b/adapter/adapter_config.json").read_text())
     assert (config["r"], config["base_model_name_or_path"]) == (2, tiny("qwen2"))
+
+
+def their_adapter(peft, base, **settings):
+    """One that peft alone made, on a base that is published in bf16."""
+    AutoModelForCausalLM.from_pretrained(base).bfloat16().save_pretrained(base)
+    network = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    adapted = peft.get_peft_model(network, peft.LoraConfig(r=2, task_type="CAUSAL_LM", **settings))
+    for weight in adapted.parameters():  # by less than bf16 would keep of a merge
+        weight.data += 0.01 * torch.randn_like(weight)
+    adapted.save_pretrained("theirs")
+    return "theirs"
+
+
+def test_an_adapter_that_holds_whole_layers_keeps_them(peft):
+    base = tiny_models.save("mistral", "base")
+    adapter = their_adapter(peft, base, target_modules=["q_proj", "embed_tokens"])
+    train(adapter, "b", "--lora-rank", 2)
+    assert_adapter_equals_model(peft, "b")
+
+
+def test_in_bf16_the_reference_keeps_the_adapter_unrounded(peft):
+    adapter = their_adapter(peft, tiny_models.save("qwen2", "base"), target_modules="all-linear")
+    _, _, policy = load_language(grpo, adapter, reference=True, lora_rank=2, precision="bf16")
+    reference = dict(policy.reference.network.named_parameters())
+    assert_close({name: reference[name] for name in policy.backbone}, policy.backbone)
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_two_ranks_lose_nothing_of_an_adapter_on_a_bf16_base(peft, rank):
+    adapter = their_adapter(peft, tiny_models.save("qwen2", "base"), target_modules="all-linear")
+    flags = ["--model", adapter, *SMALL, "--lora-rank", rank, "--kl-coef", 0.1, "--lr", 1e-12]
+    torchrun("algos/grpo_llm.py", *flags, "--device", "cpu", "--run-dir", "b")
+    expected = logits(load_language(grpo, adapter)[2].model.network)
+    assert_close(logits(AutoModelForCausalLM.from_pretrained("b/model")), expected)
+    assert all(row["losses/reference_kl"] < 1e-9 for row in rows("b"))
+    extend("b")
+    assert_adapter_equals_model(peft, "b")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, "auto"], ids=["one rank", "two ranks"])
+def test_the_releases_fingerprint_of_a_merged_adapter_is_recognised(peft, dtype):
+    adapter = their_adapter(peft, tiny_models.save("qwen2", "base"), target_modules="all-linear")
+    released = fingerprint(load_network(["base", adapter], False, dtype))[:64]
+    assert find_weights(adapter, released, False)[0] == ["base", adapter]
+
+
+def test_a_model_that_a_script_saves_leaves_the_runs_adapter_alone(tiny, peft):
+    train(tiny("qwen2"), "a", "--lora-rank", 2)
+    trained = Path("a/adapter/adapter_model.safetensors").read_bytes()
+    load_language(grpo, tiny("qwen2"), lora_rank=2)[2].save_pretrained(Path("a/best"))
+    assert Path("a/best/model.safetensors").exists()
+    assert Path("a/adapter/adapter_model.safetensors").read_bytes() == trained
 
 
 def change_one_weight(folder):

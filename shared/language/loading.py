@@ -92,24 +92,29 @@ def load_network(folders: list[str], vision: bool, dtype: Any) -> Any:
     return network
 
 
-def find_weights(model: str, origin: str, vision: bool, dtype: Any) -> tuple[list[str], str]:
+def adapter_weights(folder: str) -> dict[str, Tensor]:
+    with loading(folder):
+        return import_extra("peft", "lora").load_peft_weights(folder, "cpu")
+
+
+def find_weights(model: str, origin: str, vision: bool) -> tuple[list[str], str]:
     """The folders for load_network, and their fingerprint, which must be `origin` if there is one.
 
     A run that has gone on since then has moved them to another folder.
     """
     for place in versions(model):
         if base := adapter_base(place):
-            folders, found = find_weights(base, base_origin(place), vision, dtype)
-            with loading(place):
-                weights = import_extra("peft", "lora").load_peft_weights(place, "cpu")
-            folders.append(place)
-            found = f"{found} with {fingerprint(nn.ParameterList(weights.values()))}"
+            folders, of_base = find_weights(base, base_origin(place), vision)
+            of_adapter = fingerprint(nn.ParameterList(adapter_weights(place).values()))
+            folders, found = [*folders, place], f"{of_base} with {of_adapter}"
         else:
             folders, found = [place], fingerprint(load_network([place], vision, "auto"))
         if origin in ("", found):
             return folders, found
-        if len(origin) == 64 and fingerprint(load_network(folders, vision, dtype))[:64] == origin:
-            return folders, found  # format version 1 has a shorter one, of the merged weights
+        if len(origin) == 64:  # format version 1's: of merged weights, as that run loaded them
+            for dtype in (torch.float32, "auto"):
+                if fingerprint(load_network(folders, vision, dtype)).startswith(origin):
+                    return folders, found
     raise UserError(
         f"{model} no longer holds the weights that this run or adapter started from.\n"
         "Point --model, or the adapter's base_model_name_or_path, at a copy of the original."
@@ -124,6 +129,13 @@ def base_origin(adapter: str) -> str:
     return peek(Path(adapter).parent, "policy").get("origin", "") if is_a_runs else ""
 
 
+def is_plain_lora(adapter: str, rank: int) -> bool:
+    """Some adapters also hold whole layers, such as embeddings, which ours have no place for."""
+    config = import_extra("peft", "lora").PeftConfig.from_pretrained(adapter)
+    is_plain = all(".lora_" in name for name in adapter_weights(adapter))
+    return is_plain and config.peft_type == "LORA" and config.r == rank
+
+
 class StartingModel:
     """The weights that a policy starts from. `saved` is its state in a checkpoint, if it has one.
 
@@ -132,23 +144,21 @@ class StartingModel:
 
     def __init__(self, model: str, lora_rank: int | None, chat: Chat, saved: dict) -> None:
         self.model, self.lora_rank, self.chat = model, lora_rank, chat
-        # Under torchrun it stays as published, and on the CPU, until it is sharded.
-        self.dtype = "auto" if ranks.world_size() > 1 else torch.float32
         self.recorded = saved.get("origin", "")  # the fingerprint that its run began with
-        self.find(self.recorded)
+        self.folders, self.origin = find_weights(model, self.recorded, chat.vision)
         if step := read_note(self.folders[-1]).get("step"):
             say(f"{self.folders[-1]} holds the weights of its run's step {step:,}.")
         self.continues_adapter = saved.get("continues_adapter", False)
         if lora_rank and len(self.folders) == 2 and not saved:
-            config = import_extra("peft", "lora").PeftConfig.from_pretrained(self.folders[1])
-            self.continues_adapter = config.peft_type == "LORA" and config.r == lora_rank
+            self.continues_adapter = is_plain_lora(self.folders[1], lora_rank)
+        self.merges = len(self.folders) > 1 and not self.continues_adapter
+        # Under torchrun it stays as published until it is sharded. But a merge in bf16 would
+        # round most of an adapter away.
+        self.dtype = "auto" if ranks.world_size() > 1 and not self.merges else torch.float32
 
-    def find(self, origin: str) -> None:
-        self.folders, self.origin = find_weights(self.model, origin, self.chat.vision, self.dtype)
-
-    def load(self, dtype: Any, merged: bool = False) -> Any:
-        """On the CPU. Unless `merged`, without the adapter that training goes on with."""
-        folders = self.folders[:1] if self.continues_adapter and not merged else self.folders
+    def load(self, dtype: Any) -> Any:
+        """On the CPU, and without the adapter that training goes on with."""
+        folders = self.folders if self.merges else self.folders[:1]
         return load_network(folders, self.chat.vision, dtype)
 
     def adapt(self, network: Any) -> Any:
@@ -157,27 +167,29 @@ class StartingModel:
         return add_lora(network, self.lora_rank, adapter) if self.lora_rank else None
 
     def fresh_copy(self, dtype: Any) -> tuple[Any, Any]:
-        """A network to put trained weights in, and peft's handle."""
+        """The network as it was before training, and peft's handle."""
         network = self.load(dtype)
         with torch.random.fork_rng([]):  # new adapters draw random numbers
             return network, self.adapt(network)
 
     def save_trained(
-        self, folder: Path, weights: Iterable[tuple[str, Tensor]], heads: dict, step: int
+        self, weights: Iterable, heads: dict, folder: Path, adapter: Path | None, step: int
     ) -> None:
-        """A whole float32 model with these `weights` in it, and any adapters beside it."""
-        self.find(self.origin)  # the start may have been moved or changed since
+        """Policy.save_pretrained's work on rank 0. `weights` are the trained ones, with names."""
+        # The start may have been moved or changed during the run.
+        self.folders, _ = find_weights(self.model, self.origin, self.chat.vision)
         network, lora = self.fresh_copy(self.dtype)
         with ExitStack() as stack:
             if ranks.world_size() > 1:  # no rank need hold the whole of it in float32
                 with writing(folder, Exception):
+                    folder.parent.mkdir(parents=True, exist_ok=True)
                     scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=folder.parent))
                     for name, weight in network.named_parameters():
                         weight.data = on_disk(weight.data, Path(scratch, name))
             for name, values in weights:
                 network.get_parameter(name).data.copy_(values)
-            if lora:
-                self.save_adapter(folder.with_name("adapter"), lora, step)
+            if lora and adapter:
+                self.save_adapter(adapter, lora, step)
             self.save_whole(folder, lora.merge_and_unload() if lora else network, heads, step)
 
     def save_whole(self, folder: Path, network: Any, heads: dict, step: int) -> None:
@@ -192,7 +204,7 @@ class StartingModel:
     def save_adapter(self, folder: Path, lora: Any, step: int) -> None:
         """peft loads an adapter onto a whole model only, and by a name that must last."""
         base, origin = self.folders[0], self.origin.partition(" with ")[0]
-        if len(self.folders) > 1 and not self.continues_adapter:
+        if self.merges:
             base, merged = str(folder.with_name("base")), self.load(self.dtype)
             origin = fingerprint(merged)
             self.save_whole(Path(base), merged, {}, step=0)

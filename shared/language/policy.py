@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +40,10 @@ class Policy(RunPart):
         """Each of `heads` makes a module for hidden states of a given size. See `outputs`."""
         self.args, self.chat, self.device = args, chat, device
         self.precision = compute_dtype(args.precision, device)
-        self.servers: Any = None
-        if args.sampler == "vllm" or args.sampler_urls:  # a wrong server is refused before the wait
-            from shared.language.vllm import VllmSampler
-
-            require(args.sampler == "vllm", "--sampler-urls goes with --sampler vllm.")
-            where = args.sampler_urls, args.sampler_timeout, args.model
-            self.servers = VllmSampler(*where, chat, lambda: self.start.fresh_copy(self.precision))
         has_begun = args.run_dir and (args.resume or args.eval)
         saved = peek(str(args.run_dir), "policy") if has_begun else {}
         self.start = StartingModel(args.model, args.lora_rank, chat, saved)
+        self.servers = self.connect() if args.sampler == "vllm" or args.sampler_urls else None
         network, sharded = self.start.load(self.start.dtype), ranks.world_size() > 1
         with large_models.computing_in_float32(network) if sharded else nullcontext():
             self.packs, self.sees_images = probe(network if sharded else network.to(device), chat)
@@ -76,26 +71,35 @@ class Policy(RunPart):
         # saves casting every weight again at every token.
         casts = self.precision != torch.float32 and not self.lora
         if not self.servers and (casts or sharded):
-            self.sampling_model = self.frozen_copy(merged=False)
-            self.lora = self.start.adapt(self.sampling_model.network)
+            self.sampling_model, self.lora = self.frozen_copy()
         chat.place = self.sampling_model.place
         # With new adapters, the reference is the same model with those switched off.
         needs_copy = reference and (self.start.continues_adapter or not self.lora)
-        self.reference = self.frozen_copy(merged=True) if needs_copy else None
+        self.reference = self.frozen_copy()[0] if needs_copy else None
 
         self.backbone = {n: p for n, p in network.named_parameters() if p.requires_grad}
         self.trainable = self.backbone | dict(self.heads.named_parameters("heads"))
         is_large = sum(map(torch.numel, self.parameters())) >= LARGE
         self.in_shards = is_large if args.shard_checkpoints is None else args.shard_checkpoints
 
+    def connect(self) -> Any:
+        from shared.language.vllm import VllmSampler
+
+        args, start = self.args, self.start
+        require(args.sampler == "vllm", "--sampler-urls goes with --sampler vllm.")
+        served = start.folders[0] if start.continues_adapter else args.model  # under our adapters
+        copy = partial(start.fresh_copy, self.precision)
+        return VllmSampler(args.sampler_urls, args.sampler_timeout, served, self.chat, copy)
+
     def wrap(self, network: Any) -> LanguageModel:
         model = LanguageModel(network, self.args.temperature, self.precision)
         model.packs, model.sees_images = self.packs, self.sees_images
         return model
 
-    def frozen_copy(self, merged: bool) -> LanguageModel:
-        network = self.start.load(self.precision, merged)
-        return self.wrap(network.requires_grad_(False).to(self.device))
+    def frozen_copy(self) -> tuple[LanguageModel, Any]:
+        """With peft's handle. Its adapters stay unmerged, since bf16 would round them away."""
+        network, lora = self.start.fresh_copy(self.precision)
+        return self.wrap(network.requires_grad_(False).to(self.device)), lora
 
     def parameters(self) -> list[Tensor]:
         """Those of `backbone` and of `heads`."""
@@ -213,15 +217,18 @@ class Policy(RunPart):
             x.copy_(shaped_like(x, state["weights"][name]))
 
     def write_model(self, folder: Path, step: int) -> bool:
-        self.save_pretrained(folder, step)
+        self.save_pretrained(folder, folder.with_name("adapter"), step)
         return True
 
-    def save_pretrained(self, folder: Path, step: int = 0) -> None:
-        """For transformers, with heads.pt, and for peft beside it. All ranks must call this."""
+    def save_pretrained(self, folder: Path, adapter: Path | None = None, step: int = 0) -> None:
+        """A whole float32 model with its tokenizer and heads.pt. All ranks must call this.
+
+        LoRA weights are merged in. They also go to the folder `adapter`, by themselves.
+        """
         heads = {f"heads.{name}": for_saving(x) for name, x in self.heads.state_dict().items()}
         weights = ((name, for_saving(x)) for name, x in self.backbone.items())  # one at a time
         try:
             if ranks.rank() == 0:
-                self.start.save_trained(folder, weights, heads, step)
+                self.start.save_trained(weights, heads, folder, adapter, step)
         finally:
             list(weights)  # the other ranks must not be left waiting to send theirs
