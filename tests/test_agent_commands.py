@@ -167,8 +167,11 @@ def test_the_demo_streams_what_a_trained_run_would_say(my_agent, tiny, monkeypat
 
 @pytest.mark.parametrize("how", [[], ["--human"]])
 def test_the_demo_shows_an_environments_exception_in_full(tiny, how):
-    with pytest.raises(UserError, match=r"(?s)failing_tasks.py.*in reset.*booking site is down"):
+    with pytest.raises(Exception, match="booking site is down") as raised:
         demo.main(["--env", "failing_tasks:Booking", "--model", tiny("qwen2"), *how])
+    last = raised.traceback[-1]
+    assert (last.path.name, last.name) == ("failing_tasks.py", "reset")
+    assert not isinstance(raised.value, UserError)  # which would be shown without its frames
 
 
 def test_the_demo_keeps_a_heavy_environment_in_its_own_process(tiny, capsys):

@@ -6,10 +6,9 @@ python -m shared.language.demo --env alfworld --human
 """
 
 import itertools
-import math
 import sys
 import tempfile
-import traceback
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,17 +17,18 @@ from typing import Any, Literal
 import tyro
 
 from shared.cli import with_saved
-from shared.errors import UserError, printable, reported, require
+from shared.errors import printable, reported, require
 from shared.flags import Count, Kwargs, Weight, Whole, check_ranges
 from shared.hardware import init_torch
-from shared.language.envs import LanguageFlags, TextEnvs, checked_flags
+from shared.language.envs import LanguageFlags, checked_flags
 from shared.language.episodes import Episode, Reply
+from shared.language.loading import load_chat
 from shared.language.policy import Policy
 from shared.storage.checkpoints import load_checkpoint, restore
 from shared.storage.resuming import open_config
-from shared.text_envs.contract import CheckedEnv, Host, Outcome
+from shared.text_envs.contract import CheckedEnv, Outcome
 from shared.text_envs.messages import ReplyText, images_of, text_of
-from shared.text_envs.tasks import Problems, find_class, limits_of, make_tasks
+from shared.text_envs.tasks import TaskFlags, find_class, limits_of, make_tasks
 
 # What --run-dir supplies. With another --env, the run's task settings do not apply.
 OF_MODEL = ["model", "processor_kwargs", "max_context"]
@@ -37,18 +37,10 @@ OF_TASK += ["data_encoding"]
 WITHOUT_FLAGS = ["lora_rank", "system_prompt", "template_kwargs", "stop"]  # of the demo's own
 
 
-@dataclass
-class Args:
+@dataclass(kw_only=True)
+class Args(TaskFlags):
     env: list[str] = field(default_factory=list)
     """A built-in name or module:Class. Of several, --seed picks one."""
-    env_kwargs: Kwargs = field(default_factory=dict)
-    """Options for the environment, as key=value pairs or a JSON object."""
-    data: str | None = None
-    """The environment's data, as in training."""
-    eval_data: str | None = None
-    """Its held-out data, as in training."""
-    data_encoding: str | None = None
-    """Of text files, such as cp1252 or utf-16. Default: UTF-8."""
     split: Literal["validation", "train"] = "validation"
     """Where the problem comes from."""
     seed: Whole = 0
@@ -81,94 +73,78 @@ def say(text: str, end: str = "\n") -> None:
     print(printable(text.expandtabs(4)), end=end, flush=True)
 
 
-class ShownEnv(CheckedEnv):
-    """Prints all that the environment says, and keeps the score."""
-
-    total, turns = 0.0, 0
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        try:
-            outcome = super().call(method, *arguments)
-        except UserError:
-            raise
-        except Exception:  # which training would sum up, and retry
-            raise UserError(f"The environment failed.\n{traceback.format_exc()}") from None
-        if method == "step":
-            self.total, self.turns = self.total + outcome.reward, self.turns + 1
-            for key in sorted(outcome.info.keys() - {"success"}):
-                say(f"{key}: {outcome.info[key]}"[:1000])
-        if outcome:
-            self.show(outcome)
-        return outcome
-
-    def show(self, outcome: Outcome) -> None:
-        self.last = outcome
-        for message in outcome.messages:
-            say(f"\n--- {message['role']} ---\n{text_of(message)}")
-        for image in images_of(outcome.messages):
-            with tempfile.NamedTemporaryFile(prefix="demo-", suffix=".png", delete=False) as file:
-                image.save(file, "png")
-            say(f"(the image is in {file.name})")
-        if outcome.reward:
-            say(f"reward: {outcome.reward:+g}")
-
-    def invite_reply(self, prefill: str | None) -> str:
-        prefill = self.last.prefill if prefill is None else prefill
-        say(f"\n--- assistant ---\n{prefill}", end="")
-        return prefill
+def typed_reply(_: Outcome, prefill: str) -> str | None:
+    lines = list(itertools.takewhile(lambda line: line.strip() != ".", sys.stdin))
+    return ReplyText(prefill + "".join(lines).removesuffix("\n")) if lines else None
 
 
-def play_by_hand(args: Args, env: ShownEnv, problem: Problems) -> None:
-    task, seed = problem[0]
-    with closing(env):
-        env.call("open", task)
-        say("End each turn with a line that holds only a full stop. An empty turn quits.")
-        env.call("reset", seed)
-        while not env.last.ending and env.turns != args.max_turns:
-            prefill = env.invite_reply(args.prefill)
-            if not (lines := list(itertools.takewhile(lambda x: x.strip() != ".", sys.stdin))):
-                break
-            env.call("step", ReplyText(prefill + "".join(lines).removesuffix("\n")))
+class Model:
+    """Builds its episode as training does, and prints each reply as it is sampled."""
 
-
-def stream_reply(sampler: Any, episode: Episode, max_tokens: int) -> Reply:
-    shown = ""
-    while not (ended := list(sampler.next_replies([episode], max_tokens))):
-        so_far = sampler.chat.reply([episode.tokens[-1], *sampler.under_way[episode].tokens], 1)
-        so_far = so_far.rstrip("\ufffd")  # a character may take several tokens
-        say(so_far[len(shown) :], end="")
-        shown = so_far
-    ((_, reply),) = ended
-    say(reply.text[len(shown) :], end="")
-    say("")
-    return reply
-
-
-def play_with_model(args: Args, env: ShownEnv, problem: Problems, flags: LanguageFlags) -> None:
-    """A held-out score as the scripts take it, on one problem."""
-    device = init_torch(flags)
-    with TextEnvs(flags) as envs:
-        flags.eval = True  # so that it starts from the weights that --run-dir did
-        policy = Policy(flags, envs.chat, device, reference=False)
+    def __init__(self, args: Args, flags: LanguageFlags) -> None:
+        self.chat, self.episode, self.max_tokens = load_chat(flags), Episode(), args.max_new_tokens
+        policy = Policy(flags, self.chat, init_torch(flags), reference=False)
         if args.run_dir:
             checkpoint = load_checkpoint(Path(args.run_dir), open_config(args.run_dir)["run_id"])
             require(checkpoint["state"], f"{args.run_dir} has no trained weights yet.")
             restore(checkpoint, {"policy": policy})
-        sampler = policy.sampler(args.seed if args.temperature else None)
-        envs.validation = problem
-        envs.pool.hosts = {name: [Host(lambda: env, 1, in_process=True)] for name in args.env}
-        envs.start_held_out()
-        while envs.playing():
-            for episode, feedback in envs.receive():
-                is_full = len(episode.tokens + feedback.observation.tokens) >= envs.chat.max_context
-                if feedback.ending or env.turns == args.max_turns or is_full:
-                    envs.finish(episode, feedback.ending)
-                    continue
-                episode.add_segment(feedback.observation)
-                env.invite_reply(args.prefill)
-                reply = stream_reply(sampler, episode, envs.limits["max_new_tokens"])
-                episode.add_reply(reply)
-                envs.send(episode, reply.text)
+        self.sampler: Any = policy.sampler(args.seed if args.temperature else None)
+
+    def answer(self, outcome: Outcome, prefill: str) -> str | None:
+        """None if the context is full."""
+        episode, chat = self.episode, self.chat
+        if episode.tokens:
+            seen = chat.observation(outcome.messages, prefill, episode.tokens[-1], episode.options)
+        else:
+            episode.options = chat.complete(outcome.options)
+            seen = chat.prompt(outcome.messages, prefill, episode.options)
+        if len(episode.tokens) + len(seen.tokens) >= chat.max_context:
+            require(episode.tokens, "The prompt does not fit the context. See --max-context.")
+            return None
+        episode.add_segment(seen)
+        episode.add_reply(reply := self.stream())
+        return chat.describe_reply(prefill + reply.text, episode)
+
+    def stream(self) -> Reply:
+        episode, shown = self.episode, ""
+        while not (ended := dict(self.sampler.next_replies([episode], self.max_tokens))):
+            tokens = [episode.tokens[-1], *self.sampler.under_way[episode].tokens]
+            so_far = self.chat.reply(tokens, 1).rstrip("\ufffd")  # a character's first tokens
+            say(so_far[len(shown) :], end="")
+            shown = so_far
+        say(ended[episode].text[len(shown) :], end="")
+        say("")
+        return ended[episode]
+
+
+def show(outcome: Outcome) -> None:
+    for message in outcome.messages:
+        say(f"\n--- {message['role']} ---\n{text_of(message)}")
+    for image in images_of(outcome.messages):
+        with tempfile.NamedTemporaryFile(prefix="demo-", suffix=".png", delete=False) as file:
+            image.save(file, "png")
+        say(f"(the image is in {file.name})")
+    if outcome.reward:
+        say(f"reward: {outcome.reward:+g}")
+
+
+def play(args: Args, env: CheckedEnv, answer: Callable[[Outcome, str], str | None]) -> None:
+    outcome, total, turns = env.reset(args.seed // len(args.env)), 0.0, 0
+    show(outcome)
+    while not outcome.ending and turns != args.max_turns:
+        prefill = outcome.prefill if args.prefill is None else args.prefill
+        say(f"\n--- assistant ---\n{prefill}", end="")
+        if (reply := answer(outcome, prefill)) is None:
+            break
+        outcome = env.step(reply)
+        total, turns = total + outcome.reward, turns + 1
+        for key in sorted(outcome.info.keys() - {"success"}):
+            say(f"{key}: {outcome.info[key]}"[:1000])
+        show(outcome)
+    unanswered = "input" if args.human else "max_context"
+    ending = outcome.ending or ("max_turns" if turns == args.max_turns else unanswered)
+    success = "" if outcome.success is None else f", success: {outcome.success}"
+    say(f"\nReward: {total:g}{success}, turns: {turns}, ended by: {ending}")
 
 
 def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any]]:
@@ -188,23 +164,17 @@ def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any]]:
 
 def main(argv: list[str] | None = None) -> None:
     args, config = parse_args(argv)
-    turn, index = divmod(args.seed, len(args.env))
+    index = args.seed % len(args.env)
     for limit, own in limits_of(find_class(args.env[index])).items():
         setattr(args, limit, getattr(args, limit) or own)
-    # Training's flags, under which the environment runs on this thread, once and with no limit.
-    flags = LanguageFlags(concurrent_envs=False, env_retries=0, episode_timeout=math.inf)
+    flags = LanguageFlags(eval=True)  # as a script would have them
     vars(flags).update({name: config[name] for name in WITHOUT_FLAGS if name in config})
     vars(flags).update(vars(args), temperature=args.temperature or 1.0)
-    task = make_tasks(checked_flags(flags), args.split)[index]
-    env, problem = ShownEnv(), Problems([task], first_seed=turn, size=1)
-    if args.human:
-        play_by_hand(args, env, problem)
-    else:
-        play_with_model(args, env, problem, flags)
-    cut = "max_turns" if env.turns == args.max_turns else "input" if args.human else "max_context"
-    success = "" if env.last.success is None else f", success: {env.last.success}"
-    ending = env.last.ending or cut
-    say(f"\nReward: {env.total:g}{success}, turns: {env.turns}, ended by: {ending}")
+    with closing(CheckedEnv()) as env:
+        env.open(make_tasks(checked_flags(flags), args.split)[index])
+        if args.human:
+            say("End each turn with a line that holds only a full stop. An empty turn quits.")
+        play(args, env, typed_reply if args.human else Model(args, flags).answer)
 
 
 if __name__ == "__main__":
