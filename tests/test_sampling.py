@@ -212,6 +212,21 @@ def test_servers_sample_with_each_updates_weights(serve, script, kind, more, cap
     )
 
 
+def test_an_adapter_that_goes_on_is_sampled_by_a_server_of_its_base(serve):
+    server = serve()
+    run_main(grpo, *flags_for(server), "--lora-rank", 2, "--iterations", 1, "--run-dir", "first")
+    run_main(grpo, *flags_for(server, model="first/adapter"), "--lora-rank", 2)
+    assert_on_policy()
+
+
+def test_sending_the_weights_counts_as_acting(serve):
+    server = serve()
+    load = server.load
+    server.load = lambda folder: time.sleep(2) or load(folder)
+    run_main(grpo, *flags_for(server), "--iterations", 1, "--eval-every", 0)
+    assert rows("run")[0]["time/acting"] > 2
+
+
 def test_a_login_in_the_address_is_sent_and_a_proxy_is_not_used(serve, monkeypatch):
     server, logins, answer = serve(), [], Handler.do_GET
 

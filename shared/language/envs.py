@@ -149,6 +149,7 @@ class TextEnvs(RunPart):
         self.prompts, self.group_size, self.under_way = prompts, group_size, True
         self.skips = self.long_batches = 0  # in a row
         self.begin_draw()
+        self.reports.enter("acting")  # which includes giving the sampler its weights
         entropy = [self.args.seed, self.position, ranks.rank()]  # a resumed run draws the same
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 

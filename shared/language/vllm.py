@@ -153,7 +153,7 @@ class VllmSampler(BaseSampler):
         self.timeout, self.chat, self.copy = timeout, chat, functools.cache(copy)
         self.home: Path | None = None  # of the weights' folders
         self.history: list[Weights] = []
-        self.sent: list[bytes] = []  # from each rank, a sample of the weights last sent
+        self.sent: list[str] = []  # each rank's fingerprint of the weights last sent
         self.under_way: dict[Episode, dict[str, Any]] = {}  # the requests that are still wanted
         self.answers: queue.SimpleQueue = queue.SimpleQueue()
         self.lock, self.failures = threading.Lock(), 0
@@ -161,8 +161,7 @@ class VllmSampler(BaseSampler):
     def serve(self, model: LanguageModel, weights: dict[str, Any], seed: int | None) -> None:
         """Sample as `model` would. Its trained `weights` are sent only if they have moved."""
         self.model, self.random = model, None if seed is None else random.Random(seed)
-        shards = (x.to_local() if hasattr(x, "to_local") else x for x in weights.values())
-        present = ranks.gather(b"".join(map(first_bytes, shards)))
+        present = ranks.gather(fingerprint(map(ranks.own_part, weights.values())))
         if present != self.sent:
             self.load_weights((name, ranks.whole(x.detach())) for name, x in weights.items())
             self.sent = present
@@ -188,14 +187,14 @@ class VllmSampler(BaseSampler):
                 shutil.rmtree(old)
 
     def write(self, weights: Iterable[tuple[str, Tensor]]) -> Weights:
-        (network, lora), digest = self.copy(), hashlib.sha256()
+        (network, lora), firsts = self.copy(), []
         for name, values in weights:
             network.get_parameter(name).data.copy_(values)
-            digest.update(first_bytes(values))
+            firsts.append(values.flatten()[:64].clone())
         if not self.home:  # as under --eval
             self.scratch = tempfile.TemporaryDirectory(prefix="sampler-weights-", dir=".")
             self.home = Path(self.scratch.name)
-        folder = self.home.absolute() / (PREFIX + digest.hexdigest()[:12])
+        folder = self.home.absolute() / (PREFIX + fingerprint(firsts))
         with writing(folder, Exception):
             (lora or network).save_pretrained(folder)
         return Weights(folder.name, folder, is_adapter=lora is not None)
@@ -310,6 +309,7 @@ class VllmSampler(BaseSampler):
         return {"generate/sampler_errors": sum(ranks.gather(count))}
 
 
-def first_bytes(x: Tensor) -> bytes:
-    """Enough of a tensor to tell that an update has moved it."""
-    return x.detach().flatten()[:64].float().cpu().numpy().tobytes()
+def fingerprint(weights: Iterable[Tensor]) -> str:
+    """Of enough of each tensor to tell that an update has moved it."""
+    firsts = torch.cat([x.detach().flatten()[:64].float() for x in weights])
+    return hashlib.sha256(firsts.cpu().numpy().tobytes()).hexdigest()[:12]
