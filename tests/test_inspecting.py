@@ -223,6 +223,7 @@ def test_saved_episodes_above_a_reward_are_cloned_token_for_token(tiny, capsys):
     ("record", "flags", "message"),
     [
         ({"question": "x"}, [], "line 1: it has no assistant's message"),
+        ({"messages": [{"role": "assistant", "content": "x"}]}, [], "line 1: .* has no prompt"),
         ({"question": "x", "answer": "y" * 600}, [], "line 1: it has 621 tokens"),
         ({"question": "x", "answer": "y"}, ["--min-reward", 1], "needs a number in `reward`"),
         ({"question": "x", "answer": "y", "reward": 0}, ["--min-reward", 1], "None of the 1 rows"),

@@ -119,9 +119,10 @@ class Chat(Template):
         if closer := self.special.match(self.after_reply([], False).lstrip()):
             self.stop_ids.update(self.encode(closer[0]))
         # A tool call may end with a token of its own, after which its result is due.
-        tail = (self.around_call([], {}) or [""])[0].rstrip()
-        last = "".join(self.special.findall(tail)[-1:])
-        if tail.endswith(last) and not (self.find_closer(tail) or last.startswith("</")):
+        tail, _ = self.around_call([], {}) or ("", "")
+        marks = self.special.findall(tail)
+        last = marks[-1] if marks and tail.rstrip().endswith(marks[-1]) else None
+        if last and not last.startswith("</") and not self.find_closer(tail):
             self.stop_ids.update(self.encode(last))
 
     def find_closer(self, text: str) -> re.Match | None:

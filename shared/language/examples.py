@@ -51,6 +51,7 @@ def from_conversation(chat: Chat, messages: list[Message], options: dict[str, An
         if episode.tokens:
             episode.add_segment(chat.observation(waiting, prefill, episode.tokens[-1], options))
         else:
+            require(waiting, "it begins with the assistant's message, so it has no prompt.")
             episode.add_segment(chat.prompt(waiting, prefill, options))
         closer = chat.find_closer(text)
         tokens, waiting = chat.encode(text[: closer.end()] if closer else text), []

@@ -122,7 +122,8 @@ class Reports:
         cut_log(run.folder / TRANSCRIPTS, run.iteration)
         self.plot([row for _, row in read_log(run.folder / TRANSCRIPTS)])
         if self.saves_episodes or (run.folder / EPISODES).exists():
-            cut_log(run.folder / EPISODES, run.iteration or -1)
+            last = run.iteration if run.iteration else -1  # step 0's score is played again too
+            cut_log(run.folder / EPISODES, last)
 
     def plot(self, transcripts: list[dict[str, Any]]) -> None:
         assert self.run

@@ -184,13 +184,12 @@ class Template:
         call = calling([{"name": name, "arguments": {"x": REPLY}} for name in names])
         ids = iter(x["id"] for x in call["tool_calls"])
         results = [m | {"tool_call_id": next(ids)} if m["role"] == "tool" else m for m in results]
-        try:
-            alone = self.apply([*QUESTION, call], options, False)
-        except UserError:  # perhaps it takes one call at a time
-            call["tool_calls"] = call["tool_calls"][:1]
-            alone = ""
+        alone, calls = "", call["tool_calls"]
+        for tried in (calls, calls[:1]):  # some templates take one call at a time
             with suppress(UserError):
+                call["tool_calls"] = tried
                 alone = self.apply([*QUESTION, call], options, False)
+                break
         if not (count := alone.count(REPLY)):
             return None
         followed = self.render([*QUESTION, call, *results], True, options) if results else alone
