@@ -128,12 +128,7 @@ class Agent(nn.Module):
     """The actor and the critic. Both take observations that have been through `normalizer`."""
 
     def __init__(
-        self,
-        obs_size: int,
-        action_size: int,
-        discrete: bool,
-        args: Args,
-        choices: Sequence[int] = (),
+        self, obs_size: int, action_size: int, discrete: bool, args: Args, choices: Sequence = ()
     ) -> None:
         """`choices` are the sizes of a MultiDiscrete action's parts, which add up to A."""
         super().__init__()
@@ -153,16 +148,18 @@ class Agent(nn.Module):
         normal = Normal(output, self.log_std.exp(), validate_args=False)
         return Independent(normal, 1, validate_args=False)  # sums log-probabilities over A
 
-    def sample(self, policy: Distribution) -> Tensor:
-        return policy.sample() if self.discrete else policy.rsample()  # Normal.sample would wait
+    def sample(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        if self.discrete:
+            return self.policy(output, mask).sample()
+        return output + self.log_std.exp() * torch.randn_like(output)  # quicker than policy()
 
     def value(self, obs: Tensor) -> Tensor:
         return self.critic(obs).squeeze(-1)  # [..., O] -> [...]
 
     def act(self, raw_obs: Tensor, greedy: bool, mask: Tensor | None = None) -> Tensor:
         """What --eval plays."""
-        policy = self.policy(self.actor(self.normalizer(raw_obs)), mask)
-        return policy.mode if greedy else self.sample(policy)
+        output = self.actor(self.normalizer(raw_obs))
+        return self.policy(output, mask).mode if greedy else self.sample(output, mask)
 
 
 # ---- Maths ----
@@ -235,13 +232,17 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
     while not buffer.full:
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
         mask = envs.action_mask  # [N, A], or None if every action is legal
-        policy = agent.policy(agent.actor(agent.normalizer(raw_obs)), mask)
-        action = agent.sample(policy)
-        old_log_prob = policy.log_prob(action)
+        output = agent.actor(agent.normalizer(raw_obs))  # [N, A]
+        action = agent.sample(output, mask)
+        # A private copy: if you later edit `action` by mistake, checks/ratio_error will show it.
+        buffer.add(output=output, drawn=action.clone())
         # The environment gets a scaled and clipped copy. We train on the sample itself.
         outcome = envs.step(action)  # reward, next_obs, terminated, truncated, first
-        buffer.add(raw_obs=raw_obs, mask=mask, action=action, old_log_prob=old_log_prob, **outcome)
-    return buffer.stack(device)
+        buffer.add(raw_obs=raw_obs, mask=mask, action=action, **outcome)
+    batch = buffer.stack(device)
+    policy = agent.policy(batch.pop("output"), batch.get("mask"))  # of all T steps at once
+    batch["old_log_prob"] = policy.log_prob(batch.pop("drawn"))
+    return batch
 
 
 @torch.no_grad()
@@ -307,8 +308,10 @@ def update(
     for epoch in range(args.epochs):
         if epoch > 0 and args.refresh_advantages:  # the critic has learned since the last estimate
             batch = add_advantages(agent, batch, args) | {"old_value": batch["old_value"]}
+        # Observations are the widest columns to shuffle, and the loss reads only `obs`.
+        samples = {name: x for name, x in batch.items() if name not in ("raw_obs", "next_obs")}
         record = []
-        for minibatch in minibatches(batch, args.minibatch_size):
+        for minibatch in minibatches(samples, args.minibatch_size):
             optimizer.zero_grad()
             loss, parts = loss_fn(agent, minibatch, args, exploration)
             loss.backward()

@@ -142,13 +142,15 @@ class Agent(nn.Module):
         normal = Normal(output, self.log_std.exp(), validate_args=False)
         return Independent(normal, 1, validate_args=False)  # sums log-probabilities over A
 
-    def sample(self, policy: Distribution) -> Tensor:
-        return policy.sample() if self.discrete else policy.rsample()  # Normal.sample would wait
+    def sample(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        if self.discrete:
+            return self.policy(output, mask).sample()
+        return output + self.log_std.exp() * torch.randn_like(output)  # quicker than policy()
 
     def act(self, obs: Observation, greedy: bool, mask: Tensor | None = None) -> Tensor:
         """What --eval plays."""
-        policy = self.policy(self(obs)[0], mask)
-        return policy.mode if greedy else self.sample(policy)
+        output = self(obs)[0]
+        return self.policy(output, mask).mode if greedy else self.sample(output, mask)
 
 
 # ---- Maths ----
@@ -221,9 +223,9 @@ def rollout(
     output, value = agent(envs.obs)
     while not buffer.full:
         mask = envs.action_mask  # [N, A], or None if every action is legal
-        policy = agent.policy(output, mask)
-        action = agent.sample(policy)
-        old_log_prob = policy.log_prob(action)
+        action = agent.sample(output, mask)
+        # A private copy: if you later edit `action` by mistake, checks/ratio_error will show it.
+        buffer.add(output=output, drawn=action.clone())
         buffer.add(rows=frames.add(), state=envs.obs["state"], mask=mask, old_value=value)
         # The environment gets a scaled and clipped copy. We train on the sample itself.
         outcome = envs.step(action)  # reward, next_obs, terminated, truncated, first
@@ -233,8 +235,11 @@ def rollout(
         next_obs = outcome.pop("next_obs")
         output, value = agent(envs.obs)
         next_value = agent(next_obs)[1] if outcome["truncated"].any() else value
-        buffer.add(action=action, old_log_prob=old_log_prob, next_value=next_value, **outcome)
-    return buffer.stack(device), frames
+        buffer.add(action=action, next_value=next_value, **outcome)
+    batch = buffer.stack(device)
+    policy = agent.policy(batch.pop("output"), batch.get("mask"))  # of all T steps at once
+    batch["old_log_prob"] = policy.log_prob(batch.pop("drawn"))
+    return batch, frames
 
 
 def add_advantages(batch: Batch, args: Args) -> Batch:

@@ -46,12 +46,10 @@ class RolloutBuffer:
 
     def stack(self, device: torch.device) -> Batch:
         """Each column as one [T, N, ...] tensor, in one transfer to the device."""
-        batch = {
-            name: (
-                torch.stack(rows) if torch.is_tensor(rows[0]) else torch.from_numpy(np.stack(rows))
-            ).to(device)
-            for name, rows in self.columns.items()
-        }
+        batch = {}
+        for name, rows in self.columns.items():
+            column = torch.stack(rows) if torch.is_tensor(rows[0]) else np.array(rows)
+            batch[name] = torch.as_tensor(column, device=device)
         return close_gaps(batch, self.num_steps) if "valid" in batch else batch
 
 
