@@ -144,7 +144,8 @@ class Actor(nn.Module):
         self.frequencies = nn.Buffer(torch.tensor([1.0, 2.0, 4.0, 8.0]))
         self.variance = nn.Buffer(torch.tensor(args.init_std**2))
         chunk_size = args.horizon * action_size
-        self.net = mlp(obs_size + chunk_size + 8, args.hidden_size, chunk_size, 0.01, args.depth)
+        inputs = obs_size + chunk_size + 2 * len(self.frequencies)  # t comes as cosines and sines
+        self.net = mlp(inputs, args.hidden_size, chunk_size, 0.01, args.depth)
 
     def forward(self, obs: Tensor, x: Tensor, t: Tensor) -> Tensor:
         """[..., O], [..., H, A] and [...] -> [..., H, A]"""
@@ -212,7 +213,7 @@ class Agent(nn.Module):
 
 
 def ddpm_schedule(steps: int) -> Tensor:
-    """The cosine schedule: for each step, a row of the five numbers that `Agent` unpacks."""
+    """The cosine schedule. Each step has a row: signal, spread, clean_share, x_share and std."""
     progress = torch.arange(steps + 1, dtype=torch.float64) / steps
     f = torch.cos((progress + 0.008) / 1.008 * math.pi / 2).square()
     beta = (1 - f[1:] / f[:-1]).clamp(max=0.999)
@@ -226,10 +227,8 @@ def ddpm_schedule(steps: int) -> Tensor:
 
 
 def flow_schedule(steps: int, noise_level: float) -> Tensor:
-    """The same five numbers for a flow.
-
-    Each Euler step adds noise of scale s, and a drift towards (1 - t) * action that offsets it.
-    """
+    """The same five numbers for a flow, whose signal is 1 - t and whose spread is t."""
+    # Each Euler step adds noise of scale s, and a drift towards (1 - t) * action that offsets it.
     h, t = 1 / steps, torch.arange(steps, 0, -1, dtype=torch.float64) / steps
     s = noise_level * (t / (1 - t).clamp(min=h)).sqrt()
     drift = h * s.square() / (2 * t.square())
@@ -354,7 +353,7 @@ def inner_process(agent: Agent, batch: Batch, args: Args) -> Batch:
     steps |= {"x": chain[:, :-1], "next_x": chain[:, 1:], "old_log_prob": batch["old_log_prob"]}
     k = torch.arange(agent.frozen_steps, args.denoise_steps, device=chain.device)
     clip = clip_schedule(args.first_clip or args.clip, args.clip, trained).to(chain.device)
-    steps["advantage"] *= args.denoise_gamma ** (args.denoise_steps - 1 - k)
+    steps["advantage"] *= args.denoise_gamma ** (args.denoise_steps - 1 - k)  # steps still to come
     return steps | {"k": k.expand(decisions, -1), "clip": clip.expand(decisions, -1)}
 
 
@@ -387,7 +386,8 @@ def update(
     for epoch in range(args.epochs):
         if epoch > 0 and args.refresh_advantages:  # the critic has learned since the last estimate
             batch = add_advantages(agent, batch, args) | {"old_value": batch["old_value"]}
-        samples, record = inner_process(agent, batch, args), []
+        samples = inner_process(agent, batch, args)
+        record = []
         for minibatch in minibatches(samples, args.minibatch_size * samples["k"].shape[1]):
             optimizer.zero_grad()
             loss, parts = loss_fn(agent, minibatch, args)
@@ -408,9 +408,9 @@ def update(
 
 
 def main(args: Args) -> None:
-    chain, replan = args.denoise_steps, args.replan or args.horizon
-    trained = args.trained_denoise_steps or (math.ceil(chain / 2) if args.init_from else chain)
-    require(trained <= chain, f"--trained-denoise-steps exceeds --denoise-steps {chain}.")
+    total, replan = args.denoise_steps, args.replan or args.horizon
+    trained = args.trained_denoise_steps or (math.ceil(total / 2) if args.init_from else total)
+    require(trained <= total, f"--trained-denoise-steps exceeds --denoise-steps {total}.")
     require(replan <= args.horizon, f"--replan {replan} is more than --horizon {args.horizon}.")
     args = replace(args, replan=replan, trained_denoise_steps=trained)  # for config.json
     iterations = count_iterations(args, replan)

@@ -153,7 +153,8 @@ class Actor(nn.Module):
         self.frequencies = nn.Buffer(torch.tensor([1.0, 2.0, 4.0, 8.0]))
         self.variance = nn.Buffer(torch.tensor(args.init_std**2))
         chunk_size = args.horizon * action_size
-        self.net = mlp(obs_size + chunk_size + 8, args.hidden_size, chunk_size, 0.01, args.depth)
+        inputs = obs_size + chunk_size + 2 * len(self.frequencies)  # t comes as cosines and sines
+        self.net = mlp(inputs, args.hidden_size, chunk_size, 0.01, args.depth)
 
     def forward(self, obs: Tensor, x: Tensor, t: Tensor) -> Tensor:
         """[..., O], [..., H, A] and [...] -> [..., H, A]"""
@@ -234,6 +235,7 @@ def sum_executed(x: Tensor, batch: Batch) -> Tensor:
 
 
 def squared_error(error: Tensor, batch: Batch, weighting: str) -> Tensor:
+    """[..., M, H, A] -> [..., M]: the mean over an action's numbers, and the sum over steps."""
     if weighting == "noise":  # the noise that a velocity v implies is x + (1 - t) v
         error = (1 - batch["time"][..., None, None]) * error
     return sum_executed(error.square().mean(-1), batch)
@@ -288,7 +290,7 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     actor_loss = clipped_policy_loss(ratio, advantage[..., None], args.clip, args.asymmetric_clip)
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
     loss = actor_loss + args.value_coef * critic_loss
-    if args.bound_coef:  # on the action that the predicted velocity points to
+    if args.bound_coef:  # on the action that the velocity points to: x - t * velocity
         guess = minibatch["action"].unsqueeze(-3) - minibatch["time"][..., None, None] * error
         loss = loss + args.bound_coef * sum_executed(bound_loss(guess), minibatch).mean()
     return loss, {"log_ratio": log_ratio, "policy_loss": actor_loss, "value_loss": critic_loss}
@@ -299,7 +301,7 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
 
 def counted_steps(executed: Tensor, args: Args) -> Tensor:
     """Denoising reads the end of a chunk to shape its start, so that end must not drift either."""
-    return executed[..., :1].expand(-1, -1, args.horizon) if args.whole_chunk else executed
+    return executed.new_ones(*executed.shape[:2], args.horizon) if args.whole_chunk else executed
 
 
 def apply_remedies(
@@ -330,7 +332,8 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
     batch["executed"] = counted_steps(batch["executed"], args)
     # Drawn once and kept: with fresh draws, the old and the new loss would differ by chance.
     draws = (args.num_steps, args.num_envs, math.ceil(args.noise_draws / 2))
-    time = 1 - torch.randint(args.denoise_steps, draws, device=device) / args.denoise_steps
+    k = torch.randint(args.denoise_steps, draws, device=device)
+    time = 1 - k / args.denoise_steps  # only the times that `sample` visits
     noise = torch.randn(*draws, *agent.chunk_shape, device=device)
     # Each noise is also used negated, which cancels most of its effect on the gradient.
     batch["time"] = torch.cat([time, time], dim=2)[:, :, : args.noise_draws]
@@ -381,8 +384,10 @@ def update(
     for epoch in range(args.epochs):
         if epoch > 0 and args.refresh_advantages:  # the critic has learned since the last estimate
             batch = add_advantages(agent, batch, args) | {"old_value": batch["old_value"]}
+        # Observations are the widest columns to shuffle, and the loss reads only `obs`.
+        samples = {name: x for name, x in batch.items() if name not in ("raw_obs", "next_obs")}
         record = []
-        for minibatch in minibatches(batch, args.minibatch_size):
+        for minibatch in minibatches(samples, args.minibatch_size):
             optimizer.zero_grad()
             loss, parts = loss_fn(agent, minibatch, args)
             loss.backward()
