@@ -1,5 +1,6 @@
 """What a control script steps: N environments, with actions mapped and episodes counted."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -255,8 +256,9 @@ class VectorEnv(AbstractContextManager):
         self.returns += reward
         self.lengths += steps
         for i in ended[counted].nonzero()[0]:
-            self.finished.append((self.returns[i], self.lengths[i], success[i]))
-            self.last_returns.append(float(self.returns[i]))
+            if not math.isnan(self.returns[i]):  # as where a remote client joined in mid-episode
+                self.finished.append((self.returns[i], self.lengths[i], success[i]))
+                self.last_returns.append(float(self.returns[i]))
             self.returns[i] = self.lengths[i] = 0
         if info:
             self.infos.append(np.stack(info, axis=1)[counted])
@@ -305,9 +307,6 @@ class VectorEnv(AbstractContextManager):
         self.check_version({"envs": state})
         self.steps = state["steps"]
         self.last_returns = deque(state["last_returns"], maxlen=100)
-        self.resume_episodes(state)
-
-    def resume_episodes(self, state: dict[str, Any]) -> None:
         if "simulator" in state and self.simulator.restore(state["simulator"]):
             self.obs[:], self.returns[:], self.lengths[:] = state["episodes"]
             self.first = self.lengths == 0

@@ -339,6 +339,18 @@ def test_a_client_that_fails_to_start_does_not_pass_its_seed_on(port):
     assert len(set(seeds)) == 2
 
 
+def test_a_silent_client_gives_its_slot_up_to_one_that_waits(port, capsys):
+    making = background(make_envs, remote_args(ppo, port, "--num-envs", 1, "--env-timeout", 2))
+    with ExitStack() as stack:
+        silent = client.Client(client.Args("", port=port), SimpleNamespace(count=0)).connect(stack)
+        assert plugrl_client.unpack(silent.recv(30))["data"]["seeds"]
+        waiting = our_client(port)
+        making.result(30).close()
+    assert (
+        waiting.result(30) is None and "did not join: it did not answer" in capsys.readouterr().err
+    )
+
+
 def test_sigterm_ends_the_wait_for_a_replacement(port):
     broken = our_client(port, env_kwargs={"fault": "raise", "fault_at": 12}, num_envs=4)
     background(lambda: broken.exception() and signal.raise_signal(signal.SIGTERM))

@@ -100,12 +100,8 @@ def test_executed_steps_come_from_info_or_from_the_episodes_length():
         return plugrl.read_feedback(DATA | {"info": info}, np.array([3, 8]), 4)["steps"].tolist()
 
     assert steps(INFO) == [2, 4] and steps({"episode": INFO["episode"]}) == [3, 4]
-    assert steps({}) == steps({"steps": np.array([70, 80])}) == [4, 4]
-    for info in (
-        {"plainrl_steps": np.array([2, 3])},
-        {"plainrl_steps": np.array([0, 4])},
-        {"task": "pick"},
-    ):
+    assert steps({}) == steps({"steps": np.array([70, 80])}) == steps({"task": "pick"}) == [4, 4]
+    for info in ({"plainrl_steps": np.array([2, 3])}, {"plainrl_steps": np.array([0, 4])}):
         with pytest.raises(BadMessage):
             steps(info)
 

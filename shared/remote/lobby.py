@@ -1,5 +1,6 @@
 """Who may join a run: greeting clients, giving them the vacant slots, and sending them away."""
 
+import math
 import re
 import threading
 import time
@@ -38,17 +39,28 @@ def verdict(error: Exception) -> tuple[str, str, tuple[int, str]]:
 
 
 class Client:
-    """One connection. Its environment `indices[i]` fills the run's slot `slots[i]`."""
+    """One connection. `slot_of` gives the run's slot for each of its own environment numbers."""
 
-    def __init__(self, socket: ServerConnection, name: str) -> None:
-        self.socket, self.name = socket, name
-        self.slots: list[int] = []
-        self.indices: list[int] = []  # its own numbers for those slots
-        self.asked: list[int] = []  # those of its last `infer`, in order
-        self.busy: set[int] = set()  # those that have a chunk, and have not reported on it
-        self.seen: Observation = {}
-        self.fresh = np.zeros(0, bool)  # which of its environments joined at an episode's start
+    def __init__(self, socket: ServerConnection) -> None:
+        assert socket.request
+        self.socket, self.name = socket, address(*socket.remote_address[:2])
         self.farewell, self.dismissed = plugrl.STOP, threading.Event()
+        # While it joins:
+        offer = "".join(socket.request.headers.get_all(plugrl.ENVS_HEADER))
+        self.offer = re.fullmatch(r"(=?)([1-9][0-9]{0,5})", offer)  # only envs.client makes one
+        self.slots: list[int] = []
+        self.deadline, self.turns_waited = math.inf, 0
+        self.first: dict[str, Any] = {}  # its first `infer`
+        self.seen: Observation = {}  # what that showed
+        self.fresh = np.zeros(0, bool)  # which of its rows are at an episode's start
+        # Once it has:
+        self.slot_of: dict[int, int] = {}
+        self.asked: list[int] = []  # the environments of its last `infer`, in order
+        self.busy: set[int] = set()  # those that have a chunk, and have not reported on it
+
+    def send(self, kind: str, data: dict[str, Any]) -> None:
+        with suppress(ConnectionClosed):  # waiting for its answer will tell
+            self.socket.send(pack({"message_type": kind, "data": data}))
 
     def receive(self, kind: str, deadline: float) -> tuple[dict[str, Any], list[int]]:
         """The next message's data, and the slot of each of its rows.
@@ -58,37 +70,27 @@ class Client:
         """
         message = unpack(self.socket.recv(max(deadline - time.monotonic(), 0.01)))
         data, named = plugrl.message_of(kind, message), plugrl.indices_of(message)
-        due = self.busy if kind == "feedback" else set(self.indices) - self.busy
+        due = self.busy if kind == "feedback" else self.slot_of.keys() - self.busy
         if not (set(named) <= due if kind == "feedback" else set(named) == due):
             raise BadMessage(f"its {kind} names environments {named!s:.60} of {sorted(due)!s:.60}")
         self.busy -= set(named)
         if kind == "infer":
             self.asked = named
-        return data, self.slots_of(named)
+        return data, [self.slot_of[index] for index in named]
 
-    def slots_of(self, indices: list[int]) -> list[int]:
-        slot_of = dict(zip(self.indices, self.slots, strict=True))
-        return [slot_of[index] for index in indices]
+    def asked_slots(self) -> list[int]:
+        return [self.slot_of[index] for index in self.asked]
 
     def act(self, plan: np.ndarray) -> None:
         """Of [R, N, ...] actions, send those that this client has asked for."""
         self.busy |= set(self.asked)
-        data = {
-            "env_ids": np.array(self.asked, np.int64),
-            "action": plan[:, self.slots_of(self.asked)],
-        }
-        with suppress(ConnectionClosed):  # waiting for its feedback will tell
-            self.socket.send(pack({"message_type": "action", "data": data}))
-
-    def dismiss(self, farewell: tuple[int, str]) -> None:
-        """Its own thread closes it, since a frozen client would make the closer wait."""
-        self.farewell = farewell
-        self.dismissed.set()
+        ids = np.array(self.asked, np.int64)
+        self.send("action", {"env_ids": ids, "action": plan[:, self.asked_slots()]})
 
 
 @dataclass(eq=False)
 class Lobby(Simulator):
-    """Clients are greeted on their own threads, so a silent or slow one holds nobody up.
+    """The trainer's own thread greets the newcomers in turn, and never waits for one of them.
 
     It stands where a simulator would, but RemoteEnv steps its clients itself.
     """
@@ -109,150 +111,138 @@ class Lobby(Simulator):
         if "low" in self.actions:
             self.metadata["action_dim"] = self.actions["low"].size
         self.num_envs = len(self.seeds)
-        self.changed = threading.Condition()  # guards all that follows
-        self.vacant = list(range(self.num_envs))
-        self.ready: list[Client] = []  # greeted, and not yet handed to the trainer
-        self.present: dict[Client, threading.Thread] = {}
+        self.present: list[Client] = []  # other threads only append to it
         self.layout: Layout | None = None
-        self.full_turns, self.open = 0, True
+        self.started, self.open = False, True
         self.listener = Listener(self.attend, *self.address)
 
     def attend(self, socket: ServerConnection) -> None:
+        """A connection's own thread closes it, since a frozen client makes the closer wait."""
         with suppress(OSError):  # it may be gone already
-            client = Client(socket, address(*socket.remote_address[:2]))
-            with self.changed:
-                self.present[client] = threading.current_thread()
-            try:
-                self.greet(client)
-            except Unwanted as reason:
-                if self.open:
-                    warn(f"Turned away the client at {client.name}: {reason}.")
-                self.release(client, client.farewell)
-            except FAULTS as error:
-                _, why, farewell = verdict(error)
-                warn(f"The client at {client.name} did not join: {why}.")
-                self.release(client, farewell)
+            client = Client(socket)
+            if not client.offer:
+                client.send("metadata", self.metadata)
+            self.present.append(client)
+            if self.open:
+                client.dismissed.wait()
+            if not client.slot_of:
                 time.sleep(0.2)  # some clients come straight back, to make the same mistake
-            client.dismissed.wait()
             socket.close(*client.farewell if self.open else plugrl.STOP)
-            with self.changed:
-                del self.present[client]
+
+    def newcomers(self) -> list[Client]:
+        return [client for client in self.present if not client.slot_of]
+
+    def admit(self, seconds: float) -> list[Client]:
+        """All the run's clients, or none if a slot is still vacant after that long."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            for client in self.newcomers():
+                try:
+                    self.greet(client)
+                except Unwanted as reason:
+                    self.turn_away(client, str(reason))
+                except FAULTS as error:
+                    _, why, farewell = verdict(error)
+                    warn(f"The client at {client.name} did not join: {why}.")
+                    self.release(client, farewell)
+            if self.count_seated() == self.num_envs:
+                return [client for client in self.present if client.slot_of]
+            time.sleep(0.01)
+        return []
+
+    def admit_first(self) -> tuple[list[Client], Layout]:
+        """The run's first clients, however long they take."""
+        try:
+            while True:
+                here = self.count_seated()
+                say(
+                    f"Waiting on {self.listener.address}: {here} of {self.num_envs} environments "
+                    "are here. To bring them: python -m envs.client --env NAME "
+                    f"--num-envs {self.num_envs - here} --port {self.listener.port}"
+                )
+                if (clients := self.admit(30)) and self.layout:
+                    return clients, self.layout
+        except BaseException:
+            self.close()
+            raise
+
+    def count_seated(self) -> int:
+        return sum(len(client.slot_of) for client in self.present)
 
     def greet(self, client: Client) -> None:
-        assert client.socket.request
-        offer = "".join(client.socket.request.headers.get_all(plugrl.ENVS_HEADER))
-        ours, metadata = re.fullmatch(r"(=?)([1-9][0-9]{0,5})", offer), dict(self.metadata)
-        if ours:  # its slots are known before the metadata goes out, and so are their seeds
-            self.reserve(client, int(ours[2]), exact=bool(ours[1]))
-            metadata["seeds"] = [self.seeds[slot] for slot in client.slots]
-        client.socket.send(pack({"message_type": "metadata", "data": metadata}))
-        infer = self.first_message(client)
-        layout, client.asked = self.describe(infer), plugrl.indices_of(infer)
-        client.indices, order = sorted(client.asked), np.argsort(client.asked)
-        if not ours:
-            self.reserve(client, len(order), exact=True)
-        if len(order) != len(client.slots):
-            raise BadMessage(f"it has {len(order)} environments for {len(client.slots)} seeds")
+        """Take a newcomer as far as it can go now."""
+        if client.offer and not client.slots:  # its slots come first, as they decide its seeds
+            if not self.reserve(client, int(client.offer[2]), exact=bool(client.offer[1])):
+                return
+            client.send(
+                "metadata", self.metadata | {"seeds": [self.seeds[i] for i in client.slots]}
+            )
+        try:
+            client.first = client.first or unpack(client.socket.recv(0))
+        except TimeoutError:
+            if time.monotonic() > client.deadline:  # the slots that it holds must come free again
+                raise
+            return
+        client.asked = plugrl.indices_of(client.first)
+        if client.slots or self.reserve(client, len(client.asked), exact=True):
+            self.seat(client)
 
-        with self.changed:
-            if why := self.layout.difference(layout) if self.layout else "":
-                if ours:
-                    client.farewell = plugrl.REFUSED, ascii(why)[1:-1][:120]
-                raise Unwanted(why)
-            seen = (self.layout or layout).read(infer["data"], len(order))
-            self.layout = self.layout or layout
-            client.seen = {key: values[order] for key, values in seen.items()}
-            # Other clients may send zeros for step_ids in mid-episode, as after a reconnect.
-            client.fresh = (infer["step_ids"][order] == 0) & bool(ours or not self.full_turns)
-            self.ready.append(client)
-            self.changed.notify_all()
+    def reserve(self, client: Client, count: int, exact: bool) -> bool:
+        """False if it has to wait: those that hold the slots may yet fail."""
+        taken = {slot for other in self.present for slot in other.slots}
+        vacant = [slot for slot in range(self.num_envs) if slot not in taken]
+        needed = count if exact else 1
+        if needed <= len(vacant):
+            client.slots, client.deadline = vacant[:count], time.monotonic() + self.timeout
+        elif needed > self.num_envs or (vacant and not self.started):
+            raise Unwanted(f"it brings {count}, and the run wants only {len(vacant)} more")
+        return bool(client.slots)
 
-    def describe(self, infer: dict[str, Any]) -> Layout:
+    def seat(self, client: Client) -> None:
+        infer, rows = client.first, len(client.asked)
+        expect(
+            rows == len(client.slots), f"it has {rows} environments for {len(client.slots)} seeds"
+        )
         layout = plugrl.read_layout(infer, self.state_keys, self.actions)
         if not layout.actions:
             raise Unwanted("it sends no spaces. Pass --env-kwargs action_size=N to the trainer")
         if self.pixels:
             layout.keys = [key for key in layout.keys if key.startswith("states/")]
             expect(layout.keys, "the observation has no states")
-        return layout
-
-    def first_message(self, client: Client) -> dict[str, Any]:
-        """Slots that a silent client holds must come free in time for another to take them."""
-        deadline = time.monotonic() + self.timeout
-        while self.open and not (client.slots and time.monotonic() > deadline):
-            with suppress(TimeoutError):
-                return unpack(client.socket.recv(0.2))
-        raise TimeoutError if self.open else Unwanted
-
-    def reserve(self, client: Client, count: int, exact: bool) -> None:
-        """Wait for vacant slots. A client is surplus once the others have all shown signs of life.
-
-        Until then, it may be the replacement for one whose loss has not been noticed.
-        """
-        with self.changed:
-            turns, needed = self.full_turns, count if exact else 1
-            while self.open and len(self.vacant) < needed:
-                hopeless = needed > self.num_envs or (self.vacant and not turns)
-                if hopeless or self.full_turns > turns + 1:
-                    raise Unwanted(
-                        f"it brings {count}, and {len(self.vacant)} of the run's "
-                        f"{self.num_envs} environments are still wanted"
-                    )
-                self.changed.wait()
-            if not self.open:
-                raise Unwanted
-            client.slots, self.vacant = self.vacant[:count], self.vacant[count:]
-
-    def release(self, client: Client, farewell: tuple[int, str]) -> None:
-        with self.changed:
-            self.vacant = sorted(self.vacant + client.slots)
-            # A replacement must not replay its episodes, nor fail on the seed that it failed on.
-            if client.seen or farewell in (plugrl.RESYNC, plugrl.FROZEN):
-                for slot in client.slots:
-                    self.seeds[slot] = int(np.random.default_rng(self.seeds[slot]).integers(2**32))
-            self.changed.notify_all()
-        client.dismiss(farewell)
-
-    def admit(self, count: int, seconds: float) -> list[Client]:
-        """The clients that fill `count` slots, or none if they are not all there in time."""
-        with self.changed:
-            if not self.changed.wait_for(lambda: self.count_ready() == count, max(seconds, 0)):
-                return []
-            clients, self.ready = self.ready, []
-            return clients
-
-    def admit_first(self) -> tuple[list[Client], Layout]:
-        """The run's first clients, however long they take."""
-        try:
-            while True:
-                here = self.count_ready()
-                say(
-                    f"Waiting on {self.listener.address}: {here} of {self.num_envs} environments "
-                    "are here. To bring them: python -m envs.client --env NAME "
-                    f"--num-envs {self.num_envs - here} --port {self.listener.port}"
-                )
-                if (clients := self.admit(self.num_envs, 30)) and self.layout:
-                    return clients, self.layout
-        except BaseException:
-            self.close()
-            raise
-
-    def count_ready(self) -> int:
-        return sum(len(client.slots) for client in self.ready)
+        if self.layout and (why := self.layout.difference(layout)):
+            if client.offer:
+                client.farewell = plugrl.REFUSED, ascii(why)[1:-1][:120]
+            raise Unwanted(why)
+        client.seen = (self.layout or layout).read(infer["data"], rows)
+        self.layout = self.layout or layout
+        # Other clients may send zeros for step_ids in mid-episode, as after a reconnect.
+        client.fresh = (infer["step_ids"] == 0) & bool(client.offer or not self.started)
+        client.slot_of = dict(zip(sorted(client.asked), client.slots, strict=True))
 
     def all_answered(self) -> None:
-        with self.changed:
-            self.full_turns += 1
-            self.changed.notify_all()
+        """After a whole such turn, a newcomer cannot be replacing a loss that we have missed."""
+        self.started = True
+        for client in self.newcomers():
+            client.turns_waited += 1
+            if client.turns_waited > 1:
+                self.turn_away(client, f"the run has its {self.num_envs} environments")
+
+    def turn_away(self, client: Client, why: str) -> None:
+        warn(f"Turned away the client at {client.name}: {why}.")
+        self.release(client, client.farewell)
+
+    def release(self, client: Client, farewell: tuple[int, str]) -> None:
+        # A replacement must not replay its episodes, nor fail on the seed that it failed on.
+        if farewell in (plugrl.RESYNC, plugrl.FROZEN):
+            for slot in client.slots:
+                self.seeds[slot] = int(np.random.default_rng(self.seeds[slot]).integers(2**32))
+        self.present.remove(client)
+        client.farewell = farewell
+        client.dismissed.set()
 
     def close(self) -> None:
         """Every client is told to stop, or it would dial for ever."""
-        with self.changed:
-            self.open = False
-            self.changed.notify_all()
-            present = dict(self.present)
-        for client in present:
-            client.dismiss(plugrl.STOP)
-        for thread in present.values():
-            thread.join(3)
-        self.listener.close()
+        self.open = False
+        for client in self.present:
+            client.dismissed.set()
+        self.listener.close(*plugrl.STOP)

@@ -68,12 +68,12 @@ class Layout:
             "'text' must hold one string an environment",
         )
         flat = [parts[key].reshape(rows, -1) for key in self.keys]
-        images = {key: x for key, x in parts.items() if key.startswith("images/")}
+        seen = {key: x for key, x in parts.items() if key.startswith("images/")}
         if self.masked:
-            size = int(np.sum(self.actions.get("choices", 0)))
-            images["action_mask"] = array(data, "action_mask", "b", rows, size)
+            size = int(np.sum(self.actions["choices"]))
+            seen["action_mask"] = array(data, "action_mask", "b", rows, size)
         obs = np.concatenate(flat, axis=1, dtype=np.float32)
-        return {"obs": obs, "text": np.array(text, object), **images}
+        return seen | {"obs": obs, "text": np.array(text, object)}
 
     def difference(self, other: "Layout") -> str:
         if self.env != other.env and "remote" not in (self.env, other.env):
@@ -155,13 +155,6 @@ def read_layout(infer: dict[str, Any], state_keys: list[str], actions: dict[str,
     return layout
 
 
-def check_info(info: dict[str, Any], rows: int) -> None:
-    inner = [x for value in info.values() if isinstance(value, dict) for x in value.values()]
-    arrays = [x for x in (*info.values(), *inner) if isinstance(x, np.ndarray)]
-    splits = not info or rows == 1 or any(x.shape[:1] == (rows,) for x in arrays)
-    expect(splits, "'info' has no array with a row for each environment")
-
-
 def read_info(info: dict[str, Any], keys: Sequence[str], rows: int) -> dict[str, np.ndarray]:
     """Each of --info-keys summed over a chunk, [rows, keys], and the steps that had it."""
     if "plainrl_info" in info:
@@ -169,18 +162,14 @@ def read_info(info: dict[str, Any], keys: Sequence[str], rows: int) -> dict[str,
         return {to: array(info, name, "f", rows, len(keys)) for to, name in names.items()}
     values, steps = np.zeros((2, rows, len(keys)))  # another client sends `info` as it is
     for k, key in enumerate(keys):
-        if isinstance(given := info.get(key), np.ndarray):
-            values[:, k], steps[:, k] = (
-                array(info, key, "b" if given.dtype == bool else "fiu", rows),
-                1,
-            )
+        if isinstance(info.get(key), np.ndarray):
+            values[:, k], steps[:, k] = array(info, key, "bfiu", rows), 1
     return {"info": values, "info_steps": steps}
 
 
 def read_feedback(data: dict[str, Any], lengths: np.ndarray, replan: int) -> dict[str, np.ndarray]:
     """All of it but the observation. `lengths` counts each episode's steps before this chunk."""
     rows, info = len(lengths), field(data, "info", dict)
-    check_info(info, rows)
     reward = array(data, "rewards", "f", rows).astype(np.float32)
     terminated, truncated = (array(data, key, "b", rows) for key in ("terminated", "truncated"))
     ended, episode = terminated | truncated, info.get("episode")
@@ -199,7 +188,7 @@ def read_feedback(data: dict[str, Any], lengths: np.ndarray, replan: int) -> dic
 
     success = np.full(rows, np.nan)
     if isinstance(episode.get("s"), np.ndarray):
-        success = array(episode, "s", "b" if episode["s"].dtype == bool else "fiu", rows) * 1.0
+        success = array(episode, "s", "bfiu", rows).astype(float)
         if "plainrl_has_success" in info:
             success[~array(info, "plainrl_has_success", "b", rows)] = np.nan
     flags = {"terminated": terminated, "truncated": truncated}

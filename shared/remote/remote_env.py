@@ -51,7 +51,6 @@ class RemoteEnv(VectorEnv, RunPart):
         count, self.counts = self.num_envs, Counter[str]()
         self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
         self.behind = np.zeros(count, bool)  # these slots have a step to make up
-        self.whole = np.ones(count, bool)  # these episodes have been seen from their start
         self.lag = np.zeros(count, np.int64)  # calls since each was last given a chunk
         self.give_up_at = 0.0
         sample = self.clients[0].seen
@@ -60,10 +59,10 @@ class RemoteEnv(VectorEnv, RunPart):
 
     def seat(self, clients: list[Client]) -> None:
         for client in clients:
+            slots = client.asked_slots()
             for key, values in self.seen.items():
-                values[client.slots] = client.seen[key]
-            self.returns[client.slots] = self.lengths[client.slots] = 0
-            self.whole[client.slots] = client.fresh
+                values[slots] = client.seen[key]
+            self.returns[slots], self.lengths[slots] = np.where(client.fresh, 0, np.nan), 0
         self.obs = self.seen["obs"]
 
     @property
@@ -84,7 +83,7 @@ class RemoteEnv(VectorEnv, RunPart):
         moving = [c for c in self.clients if self.behind[c.slots[0]]] or list(self.clients)
         self.lag = self.lag + 1
         for client in moving:
-            self.lag[client.slots_of(client.asked)] = 0
+            self.lag[client.asked_slots()] = 0
             client.act(plan)
 
         # New arrays, since the caller's buffer still holds the last ones.
@@ -109,11 +108,8 @@ class RemoteEnv(VectorEnv, RunPart):
         step |= self.named(info.astype(np.float32))
         for i in range(self.replan) if self.info_keys else ():  # as if each step had the mean
             self.infos.append(np.where(i < info_steps, info / info_steps.clip(1), np.nan))
-        ended = step["terminated"] | step["truncated"]
         step |= {"next_obs": self.reached["obs"], "first": self.lengths == 0, "lag": self.lag}
-        self.count(step["reward"], steps, ended & self.whole, success)
-        self.returns[ended] = self.lengths[ended] = 0
-        self.whole |= ended
+        self.count(step["reward"], steps, step["terminated"] | step["truncated"], success)
         self.obs = self.seen["obs"]
         if not self.behind.any():
             self.give_up_at = 0.0
@@ -158,8 +154,8 @@ class RemoteEnv(VectorEnv, RunPart):
         """The clock runs until a step succeeds, so clients that only ever fail cannot hold it."""
         wait, count = self.client_wait, sum(len(client.slots) for client in gone)
         self.give_up_at = self.give_up_at or time.monotonic() + wait
-        arrivals: list[Client] = []
-        while not arrivals:
+        clients: list[Client] = []
+        while not clients:
             left = self.give_up_at - time.monotonic()
             if left <= 0 or self.asked_to_stop():
                 when = f"within {wait:g} s (--client-wait)" if left <= 0 else "before the stop"
@@ -167,9 +163,9 @@ class RemoteEnv(VectorEnv, RunPart):
                     f"No working client took over {count} environment(s) on "
                     f"{self.lobby.listener.address} {when}."
                 )
-            arrivals = self.lobby.admit(count, min(left, 0.2))
-        self.clients = [client for client in self.clients if client not in gone] + arrivals
-        self.seat(arrivals)
+            clients = self.lobby.admit(min(left, 0.2))
+        self.seat([client for client in clients if client not in self.clients])
+        self.clients = clients
 
     def attach(self, run: Run) -> None:
         self.asked_to_stop = run.asked_to_stop
@@ -181,6 +177,3 @@ class RemoteEnv(VectorEnv, RunPart):
     def episode_stats(self) -> dict[str, float]:
         counts = {f"remote/{name}": self.counts.pop(name, 0) for name in COUNTS}
         return super().episode_stats() | ({} if self.scoring else counts)
-
-    def resume_episodes(self, state: dict[str, Any]) -> None:
-        """The clients have begun new ones already."""

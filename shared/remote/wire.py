@@ -32,6 +32,7 @@ MAX_BYTES = 64 * 2**20  # of one message
 MAX_ITEMS = 2**16  # values in one message's maps and lists: a byte of these can cost a hundred
 TYPE_STRING = re.compile(r"[<>|=](b1|[iu][1248]|f[248]|U[0-9]{1,7})")
 KINDS = {"b": "boolean", "iu": "integer", "u": "uint8", "f": "float", "fiu": "numeric"}
+KINDS |= {"bfiu": "boolean or numeric"}
 KEY_VARIABLE = "PLAINRL_KEY"  # not a flag, which ps and config.json would show
 QUIET = logging.getLogger("plainrl.sockets")  # we report lost connections ourselves
 QUIET.disabled = True
@@ -226,8 +227,9 @@ class Listener:
             allowed = set(request.headers.get_all("Origin")) <= ours
         return None if allowed else connection.respond(HTTPStatus.UNAUTHORIZED, "Wrong key.\n")
 
-    def close(self) -> None:
-        self.server.shutdown()
+    def close(self, code: int = 1001, reason: str = "") -> None:
+        """Closes the connections too, and waits for their handlers."""
+        self.server.shutdown(code=code, reason=reason)
 
 
 def dial(
