@@ -103,7 +103,7 @@ class Robot(Simulator):
     def reset(self, seeds: list[int]) -> Any:
         self.data.seed(seeds)
         self.restart(self.data.select(~self.nobody))
-        return self.observe()
+        return self.xp.asarray(self.observe(), copy=True)  # it may be a field of `data`
 
     def restart(self, ids: Any) -> None:
         first = self.start(self.data.random(ids))

@@ -151,6 +151,18 @@ def test_a_robots_own_attributes_and_derived_fields_follow_its_episodes():
     assert obs[2][0, 4] == pytest.approx(0.085 * np.sin(obs[2][0, 6]))  # fresh after the reset
 
 
+def test_a_first_observation_that_is_a_field_of_the_physics_stays_as_it_was():
+    class Bare(Furuta):
+        def observe(self):
+            return self.data.qpos
+
+    robot = Bare(2, 1)
+    first = robot.reset([1, 2])
+    before = first.tolist()
+    robot.step(np.ones((2, 1)), np.zeros(2, bool))
+    assert first.tolist() == before != robot.data.qpos.tolist()
+
+
 def test_a_robots_mistakes_are_named():
     with pytest.raises(UserError, match="no option wings"):
         Furuta(2, 1, wings=2)
