@@ -39,7 +39,7 @@ class Entries(ObservationMap):
             if place.startswith("states/"):
                 entries[place] = self.flatten({k: x for k, x in batch.items() if k[0] == name})
             else:
-                entries[place] = batch[name,].reshape(-1, *self.space[name].shape or ())
+                entries[place] = batch[name,].ravel() if place == "text" else batch[name,]
         return entries
 
 

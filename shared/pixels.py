@@ -16,7 +16,7 @@ from shared.errors import require
 from shared.flags import Adjustable, Count, is_remote
 from shared.make_envs import ControlFlags, make_envs
 from shared.simulators.gym_envs import find_env_id
-from shared.simulators.spaces import channels_first, is_image, leaves, name_of
+from shared.simulators.spaces import channels_first, is_image, leaves, name_of, where
 from shared.vector_env import VectorEnv
 
 Observation = dict[str, Tensor]  # "state", [N, S], and each image's stack, [N, K x C, H, W]
@@ -97,40 +97,37 @@ class PixelEnvs(AbstractContextManager):
             "Lower --num-envs, --num-steps, --minibatch-size or --frame-stack.",
         )
 
-    def latest(self, obs: Any) -> Observation:
-        """One frame of each image, and all other parts joined as "state"."""
+    def latest(self, obs: Any) -> tuple[Observation, Tensor]:
+        """One frame of each image, and all other parts joined as the state."""
         parts = {name: torch.as_tensor(part, device=self.device) for name, part in obs.items()}
         frames = {f"images/{name}": channels_first(parts.pop(name)) for name in self.images}
-        nothing = torch.zeros(len(next(iter(frames.values()))), 0, device=self.device)
-        return frames | {"state": torch.cat([nothing, *parts.values()], dim=1)}
+        nothing = torch.zeros(self.inner.num_envs, 0, device=self.device)
+        return frames, torch.cat([nothing, *parts.values()], dim=1)
 
-    def stacked(self, obs: Any, fresh: Tensor | None = None) -> Observation:
-        """`self.obs` moved on by one frame. The `fresh` rows forget their earlier ones."""
-        new = self.latest(obs)
-        for name in new.keys() - {"state"}:
-            frame, earlier = new[name], self.obs[name][:, new[name].shape[1] :]
-            if fresh is not None:
-                repeated = frame.repeat(1, self.stack - 1, 1, 1)
-                earlier = torch.where(fresh.view(-1, 1, 1, 1), repeated, earlier)
-            new[name] = torch.cat([earlier, frame], dim=1)
-        return new
+    def first_stacks(self) -> Observation:
+        """What the policy would see if every episode began now."""
+        frames, state = self.latest(self.inner.obs)
+        return {name: x.repeat(1, self.stack, 1, 1) for name, x in frames.items()} | {
+            "state": state
+        }
 
     def start_stacks(self) -> None:
         self.fresh = torch.ones(self.inner.num_envs, dtype=torch.bool, device=self.device)
-        self.obs = {
-            name: x if name == "state" else x.repeat(1, self.stack, 1, 1)
-            for name, x in self.latest(self.inner.obs).items()
-        }
+        self.obs = self.first_stacks()
 
     def step(self, actions: Any) -> dict[str, Any]:
         step = self.inner.step(actions)
+        frames, state = self.latest(step["next_obs"])
+        for name, frame in frames.items():  # it pushes the oldest out of the stack
+            frames[name] = torch.cat([self.obs[name][:, frame.shape[1] :], frame], dim=1)
+        self.obs = step["next_obs"] = frames | {"state": state}
+
         fresh = step["terminated"] | step["truncated"]
         if "valid" in step:  # a filler step was a reset
             fresh = fresh | ~step["valid"]
         self.fresh = torch.as_tensor(fresh, device=self.device)
-        step["next_obs"] = self.stacked(step["next_obs"])
-        quiet = self.fresh.is_cpu and not self.fresh.any()
-        self.obs = step["next_obs"] if quiet else self.stacked(self.inner.obs, self.fresh)
+        if not self.fresh.is_cpu or self.fresh.any():  # asking a GPU would make us wait for it
+            self.obs = where(self.fresh, self.first_stacks(), self.obs)
         return step
 
     def restart(self) -> None:

@@ -67,7 +67,8 @@ def load_pretrained(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> N
     folder, own = args.init_from, SHAPE | vars(args)
     if not folder:
         return
-    resumed = own["resume"] and Path(run := own["run_dir"], CHECKPOINT).exists()
+    run = own["run_dir"]
+    resumed = own["resume"] and Path(run, CHECKPOINT).exists()
     if resumed and load_checkpoint(Path(run), open_config(run)["run_id"])["state"]:
         return  # the run has weights of its own by now, and the source may be gone
     source = SHAPE | open_config(folder, "--init-from")
@@ -105,6 +106,7 @@ def load_pretrained(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> N
     for module in agent.modules():
         if isinstance(module, ObservationNormalizer):
             module.unscale_constant_features()
-    rollout = own["num_envs"] * own["num_steps"] * own.get("replan", 1)
-    if own["total_steps"] < (warmup := args.critic_warmup * rollout) + rollout:
+    rollout = own["num_envs"] * own["num_steps"] * (own.get("replan") or own["horizon"])
+    warmup = args.critic_warmup * rollout
+    if own["total_steps"] < warmup + rollout:
         warn(f"--critic-warmup takes {warmup:,} steps: the policy will not change.")

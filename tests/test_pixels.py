@@ -2,8 +2,10 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
+import user_envs
 from helpers import last_json, rows, run_main, same_weights
 from torch.testing import assert_close
 
@@ -89,6 +91,13 @@ def test_scoring_changes_no_training_and_a_run_resumes():
     assert same_weights("plain", "run") and "eval/episodic_return" in rows("run")[0]
     run_main(ppo_pixels, "--resume", "--run-dir", "run", "--total-steps", 256)
     assert rows("run")[-1]["step"] == 256
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 40), (80, 80, 3)])
+def test_an_image_of_another_shape_than_its_space_is_refused(shape, monkeypatch):
+    monkeypatch.setattr(user_envs.Spot, "show", lambda _: np.zeros(shape, np.uint8))
+    with pytest.raises(UserError, match=r"its space says \(40, 40, 3\)"):
+        run_main(ppo_pixels, *SIZES, "--env", "user_envs:Spot")
 
 
 def test_atari_is_preprocessed():

@@ -154,6 +154,13 @@ def test_an_environment_on_the_global_generators_repeats_in_workers():
     assert untimed("one") == untimed("other")
 
 
+def test_workers_make_an_environment_that_only_the_script_has_registered(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Scripted-v0", lambda: gym.make("Pendulum-v1"))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with make_envs(ppo.Args(env=spec.id, num_envs=2, env_workers=2)) as envs:
+        assert "2 worker processes" in envs.simulator.route and envs.obs.shape == (2, 3)
+
+
 def test_text_is_left_out_of_an_observation_and_said_so(capsys):
     train("toy_envs:Gallery", kwargs={"words": True})
     assert "Left out of the observation: task (Text)" in capsys.readouterr().out

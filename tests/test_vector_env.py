@@ -58,7 +58,7 @@ def test_no_filler_steps_and_final_observations_survive(workers, ending):
     assert [step["reward"][2] for _, step in seen] == [1] * 9
     assert [step[ending][2] for _, step in seen] == [False, False, True] * 3
     assert [step["first"][2] for _, step in seen] == [True, False, False] * 3
-    assert stats.pop("time/environments") > 0 and stats.pop("time/acting") > 0
+    assert all(stats.pop(f"time/{name}") > 0 for name in ("environments", "acting", "update"))
     assert stats == {
         "charts/episodes": 9,
         "charts/episodic_return": 3,

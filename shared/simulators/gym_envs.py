@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from shared.errors import UserError, describe, import_builtin, import_user_module, require
-from shared.simulators.spaces import ActionMap, ObservationMap, Path, action_limits, part_of
+from shared.simulators.spaces import ActionMap, ObservationMap, action_limits, is_image, part_of
 from shared.vector_env import Simulator, Step
 
 PLAIN_WRAPPERS = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
@@ -190,22 +190,23 @@ class InProcess(Simulator):
         self.info_keys = recipe.info_keys
         self.observe = ObservationMap(envs[0].observation_space, recipe.structured)
         self.readers = [MaskReader(env) for env in envs]
-        self.on_progress: Callable[[], None] = lambda: None
         # What each environment shows now.
-        self.shown: list[dict[Path, np.ndarray]] = [{}] * len(envs)
+        self.shown: list[dict] = [{}] * len(envs)
         self.masks: list[Any] = [None] * len(envs)
 
-    def parts(self, obs: Any) -> dict[Path, np.ndarray]:
+    def parts(self, obs: Any) -> dict:
         """Copies, since an environment may write its next observation into the same array."""
-        spaces = self.observe.parts.items()
-        return {path: np.array(part_of(obs, path), space.dtype).ravel() for path, space in spaces}
+        parts = {}
+        for path, space in self.observe.parts.items():
+            values = np.array(part_of(obs, path), space.dtype)
+            parts[path] = values if is_image(space) else values.ravel()
+        return parts
 
-    def stack(self, rows: list[dict[Path, np.ndarray]]) -> Any:
+    def stack(self, rows: list[dict]) -> Any:
         return self.observe({path: np.array([row[path] for row in rows]) for path in rows[0]})
 
     def show(self, i: int, obs: Any, info: Any) -> None:
         self.shown[i], self.masks[i] = self.parts(obs), self.readers[i](obs, info)
-        self.on_progress()
 
     def reset(self, seeds: list[int]) -> Any:
         for i, seed in enumerate(seeds):

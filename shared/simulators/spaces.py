@@ -1,11 +1,11 @@
 """Between an environment's spaces and what a policy wants: flat observations, actions in [-1, 1].
 
-All of it takes NumPy arrays or torch tensors. Torch and Gymnasium are imported where they are
-used, since an env client may lack the one, and the trainer that it serves the other.
+All of it takes NumPy arrays or torch tensors. Torch is never imported, since an env client may lack
+it, and Gymnasium only where it is used, since the trainer that the client serves may lack that.
 """
 
 import copy
-import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -18,33 +18,20 @@ Path = tuple[str | int, ...]  # the keys that lead to a part of a nested observa
 
 def library(values: Any) -> Any:
     """The module numpy or torch, whichever fits."""
-    if isinstance(values, np.ndarray):
-        return np
-    import torch
-
-    return torch
-
-
-@functools.cache
-def torch_dtype(dtype: Any) -> Any:
-    import torch
-
-    return getattr(torch, np.dtype(dtype).name)
+    return np if isinstance(values, np.ndarray) else sys.modules["torch"]
 
 
 def as_dtype(values: Any, dtype: Any) -> Any:
     if isinstance(values, np.ndarray):
         return values.astype(dtype, copy=False)
-    return values.to(torch_dtype(dtype))
+    return values.to(getattr(library(values), np.dtype(dtype).name))
 
 
 def on_device(values: Any, device: Any) -> Any:
     """A tensor on that device, or if it is None a NumPy array."""
     if device is None:
         return values if isinstance(values, np.ndarray) else values.cpu().numpy()
-    import torch
-
-    return torch.as_tensor(values, device=device)
+    return sys.modules["torch"].as_tensor(values, device=device)
 
 
 def each(function: Callable[..., Any], *batches: Any) -> Any:
@@ -134,10 +121,13 @@ class ObservationMap:
             return self.flatten(batch)
         named = {}
         for path, space in self.parts.items():
-            if is_image(space):
-                named[name_of(path)] = as_dtype(batch[path], np.uint8).reshape(-1, *space.shape)
+            name, shape = name_of(path), tuple(batch[path].shape[1:])
+            if not is_image(space):
+                named[name] = self.flatten({path: batch[path]})
+            elif shape == space.shape:
+                named[name] = as_dtype(batch[path], np.uint8)
             else:
-                named[name_of(path)] = self.flatten({path: batch[path]})
+                raise UserError(f"The image {name} is {shape}, but its space says {space.shape}.")
         return named
 
     def flatten(self, batch: dict[Path, Any]) -> Any:

@@ -67,7 +67,10 @@ class Share(InProcess):
             envs.append(recipe.make())
             report_progress()
         super().__init__(envs, recipe)
-        self.on_progress = report_progress  # so the time limit is for each environment
+
+    def show(self, i: int, obs: Any, info: Any) -> None:
+        super().show(i, obs, info)
+        report_progress()  # so the time limit is for each environment
 
     def reset_with_masks(self, seeds: list[int]) -> tuple[Any, Any]:
         random.seed(seeds[0])  # for environments that draw from the global generators
