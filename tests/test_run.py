@@ -26,7 +26,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from algos import ppo_mujoco as ppo
 from shared import run as run_module
+from shared.cli import parse_args
+from shared.config import RunFlags
 from shared.errors import UserError
+from shared.storage import resuming
 
 SIZES = ["--num-envs", 4, "--num-steps", 32, "--minibatch-size", 32]
 LONG, SHORT = [*SIZES, "--total-steps", 128 * 60], [*SIZES, "--total-steps", 128 * 3]
@@ -95,6 +98,26 @@ def test_a_run_killed_before_its_first_checkpoint_resumes(whole):
     Path("run/config.json").write_bytes((whole / "config.json").read_bytes())
     run_main(ppo, "--resume", "--run-dir", "run")
     assert same_weights(whole, "run")
+
+
+def test_a_migration_that_renames_a_flag_lets_a_stored_run_resume(monkeypatch):
+    flags = [*SHORT, "--no-anneal-lr", "--exploration", 0, "--gamma", 0.9]
+    run_main(ppo, *flags, "--run-dir", "unbroken", "--total-steps", 128 * 5)
+    run_main(ppo, *flags, "--run-dir", "run")
+    path = Path("run/config.json")
+    path.write_text(path.read_text().replace('"gamma"', '"discount"'))
+    resume = ["--resume", "--run-dir", "run", "--total-steps", 128 * 5]
+    with pytest.raises(UserError, match="has no --discount"):
+        run_main(ppo, *resume)
+
+    def rename(config, _):
+        return {"gamma" if name == "discount" else name: x for name, x in config.items()}
+
+    monkeypatch.setattr(resuming, "MIGRATIONS", [*resuming.MIGRATIONS, rename])
+    assert parse_args(ppo.Args, ["--eval", "--run-dir", "run"]).gamma == 0.9
+    run_main(ppo, *resume)
+    config = json.loads(path.read_text())
+    assert config["gamma"] == 0.9 and "discount" not in config and same_weights("run", "unbroken")
 
 
 def test_checkpoints_come_every_tenth(monkeypatch):
@@ -187,6 +210,46 @@ def test_a_terminal_gets_a_bar_and_a_pipe_plain_lines(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     run_main(ppo, *SHORT)
     assert "\r100% |" in capsys.readouterr().err
+
+
+def log_rows(*logged):
+    with run_module.Run(RunFlags(run_dir="run"), len(logged)) as run:
+        for iteration in run:
+            run.log(iteration + 1, {"charts/SPS": 1200, **logged[iteration]})
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "words"),
+    [
+        (
+            {"charts/episodic_return": 1.0, "eval/episodic_return": 987.6},
+            {"charts/episodic_return": 2.0, "charts/return_last_100": 1234.5},
+            "return 1,234  eval 988",
+        ),
+        (
+            {"eval/initial_episodic_return": 0.125, "charts/success_rate": 0.0},
+            {"charts/flat_groups": 0.75, "charts/cut_replies": 1 / 3, "charts/success_rate": 0.5},
+            "success 0.5  eval 0.125  cut 0.333  flat 0.75",
+        ),
+        (
+            {"eval/initial_episodic_return": 0.125},
+            {"eval/episodic_return": 0.25, "charts/flat_batch": 1},
+            "eval 0.25  flat 1",
+        ),
+        ({}, {"losses/held_out_loss": 0.2, "losses/clone_loss": 0.1}, "loss 0.1  eval 0.2"),
+    ],
+)
+def test_the_progress_line_has_the_latest_of_each_figure(first, last, words, capsys):
+    log_rows(first, last)
+    assert f"100%  step 2  {words}  1,200 steps/s  00:00 left\n" in capsys.readouterr().out
+
+
+def test_a_row_has_the_return_first_and_counts_of_failures_last():
+    names = ["charts/episodic_return", "charts/return_last_100", "charts/success_rate"]
+    names += ["eval/success_rate", "rewards/answer", "charts/SPS", "losses/entropy"]
+    names += ["checks/ratio_error", "time/update", "info/height", "generate/env_timeouts"]
+    log_rows(dict.fromkeys(reversed(names), 0))
+    assert list(rows("run")[0]) == ["step", "seconds", *names]
 
 
 def test_wandb_gets_the_same_scalars(monkeypatch):
