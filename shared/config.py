@@ -19,7 +19,7 @@ from typing import Any
 from shared.flags import Adjustable, Count, PerCall
 from shared.hardware import HardwareFlags, choose_device
 from shared.storage.files import atomic_write
-from shared.storage.resuming import as_json, is_provenance
+from shared.storage.resuming import as_json, is_provenance, named_code, receipt
 from shared.storage.secrets import words_without_secrets
 
 PACKAGES = ("plainrl", "torch", "numpy", "gymnasium", "mujoco", "transformers")
@@ -87,4 +87,8 @@ def write_config(folder: Path, args: RunFlags, earlier: dict[str, Any]) -> dict[
     config |= {"run_dir": str(folder), "resume": False, "device": str(choose_device(args.device))}
     with atomic_write(folder / "config.json") as file:
         file.write(json.dumps(config, indent=2).encode() + b"\n")
+    if named_code(config):  # the user has asked for it, and need not ask again
+        with suppress(OSError):
+            receipt(folder).parent.mkdir(parents=True, exist_ok=True)
+            receipt(folder).touch()
     return config

@@ -70,7 +70,7 @@ def is_plain(key: str, value: Any) -> bool:
         return all(is_plain(key, x) for x in value)
     if not isinstance(value, str):
         return True
-    names_a_place = re.search(r"(?i)(file|filename|path|dir|folder|root|module)s?$", key)
+    names_a_place = re.search(r"(?i)((?<!pro)file|filename|path|dir|folder|root|module)s?$", key)
     return bool(re.fullmatch(r"[\w -]*", value)) and not (names_a_place or os.path.exists(value))
 
 
@@ -82,8 +82,11 @@ def open_env(name: str | None, kwargs: dict[str, Any], wrappers: list[str]) -> A
 
 def recorded_env(args: CloneFlags, demos: Demos) -> tuple[str | None, dict[str, Any]]:
     """--env and --env-kwargs, completed by what the file says."""
+    if args.resume:  # its config.json has them completed
+        return args.env, args.env_kwargs
     env = args.env or registered_env(demos.env, str(args.demos))
-    own = demos.env_kwargs if same_env(env, demos.env) else {}
+    is_the_files = same_env(env, demos.env) or str(env).endswith(f":{demos.env}")
+    own = demos.env_kwargs if is_the_files else {}
     for key in own.keys() - args.env_kwargs.keys():
         require(
             is_plain(key, own[key]),

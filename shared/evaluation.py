@@ -53,7 +53,7 @@ def score_and_keep_best(args: RecordingFlags, envs: Any, agent: Any) -> dict[str
     path, run_id, best = run.folder / BEST, run.config["run_id"], -math.inf
     try:
         best = load_checkpoint(run.folder, run_id, BEST)["score"] if path.exists() else best
-    except UserError:
+    except (UserError, KeyError):  # a copy of checkpoint.pt has no score
         aside = set_aside(path, "best.damaged.pt")
         warn(f"{path} is damaged or another run's. It is now {aside}, and the best starts afresh.")
     if result["episodic_return"] >= best:

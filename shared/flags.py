@@ -50,7 +50,7 @@ def parse_kwargs(words: list[str]) -> dict[str, Any]:
         elif isinstance(whole := parse_value(word), dict):
             kwargs.update(whole)
         else:
-            raise UserError(f"Options are key=value pairs or a JSON object, not {word[:12]!r}...")
+            raise UserError(f"Options are key=value pairs or a JSON object, not {key[:12]!r}...")
     return kwargs
 
 

@@ -17,7 +17,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, closing
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self
@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 
 from shared import ranks
 from shared.config import RunFlags, make_folder, write_config
-from shared.errors import Output, UserError, describe, import_extra, require, say, warn
+from shared.errors import UserError, describe, import_extra, require, say, warn
 from shared.flags import marked
 from shared.hardware import RandomState
 from shared.storage import checkpoints
@@ -160,7 +160,6 @@ class Run:
     # ---- Requests to stop, which wait for the end of an iteration ----
 
     def catch_signals(self, stack: ExitStack) -> None:
-        self.outputs = [x if isinstance(x, Output) else Output(x) for x in (sys.stdout, sys.stderr)]
         if threading.current_thread() is not threading.main_thread():
             return
         # A closed terminal, and the warnings that Slurm sends before a time limit.
@@ -168,9 +167,6 @@ class Run:
         unhandled = [x for x in others if signal.getsignal(x) == signal.SIG_DFL]
         for number in (signal.SIGINT, signal.SIGTERM, *unhandled):
             stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
-        stack.enter_context(redirect_stdout(self.outputs[0]))
-        stack.enter_context(redirect_stderr(self.outputs[1]))
-        stack.callback(self.outputs[0].flush)
 
     def on_signal(self, number: int, _: object) -> None:
         if self.stop_signal and number == signal.SIGINT:  # a second Ctrl-C does not wait
@@ -179,7 +175,7 @@ class Run:
 
     def asked_to_stop(self) -> int:
         """The signal that any rank got, or 0. A pipe whose reader has left counts as a Ctrl-C."""
-        reader_left = any(output.reader_left for output in self.outputs)
+        reader_left = any(getattr(x, "reader_left", False) for x in (sys.stdout, sys.stderr))
         return max(ranks.gather(self.stop_signal or (signal.SIGINT if reader_left else 0)))
 
     # ---- Each iteration ----

@@ -1,12 +1,16 @@
 import functools
 import os
 import signal
+import tempfile
 
 # Otherwise torch's idle threads spin, which slows tests that run side by side many times over.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
+
+STATE = tempfile.TemporaryDirectory()  # for the receipts that runs leave
+os.environ["XDG_STATE_HOME"] = STATE.name
 
 # Under nohup, or in the background, children would ignore the signals that tests send them.
 # Unlike that, a handler is not inherited.

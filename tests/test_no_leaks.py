@@ -1,10 +1,16 @@
 """Files and run folders name no code to run, and no secret is recorded or shown."""
 
 import json
+import py_compile
 import random
 import shlex
+import shutil
 import string
+import sys
+import textwrap
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pytest
@@ -13,7 +19,11 @@ from helpers import ENVIRON, finish, free_port, rows, run_main, start
 from algos import clone
 from algos import grpo_llm as grpo
 from algos import ppo_mujoco as ppo
+from shared.cli import parse_args
+from shared.config import RunFlags
 from shared.errors import UserError
+from shared.run import Run
+from shared.storage import secrets
 from shared.storage.secrets import HIDDEN, without_secrets, words_without_secrets
 
 SHORT = ["--num-envs", 2, "--num-steps", 4, "--minibatch-size", 4, "--total-steps", 16]
@@ -73,6 +83,16 @@ def test_a_demonstration_file_may_give_an_id_and_plain_options():
     assert config["env_kwargs"] == {"g": 3.0, "render_mode": "rgb_array"}
 
 
+def test_the_files_options_stay_when_env_adds_the_module_that_registers_its_id():
+    Path("mine.py").write_text(
+        "import gymnasium as gym\ngym.register('Mine-v0', gym.spec('Pendulum-v1').entry_point)"
+    )
+    flags = demonstrations("npz", "Mine-v0", {"g": 3.0})
+    run_main(clone, *flags, *CLONE, "--env", "mine:Mine-v0")
+    assert json.loads(Path("clone/config.json").read_text())["env_kwargs"] == {"g": 3.0}
+    run_main(clone, "--resume", "--run-dir", "clone", "--total-steps", 200)
+
+
 def edit_config(**changes):
     path = Path("run/config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -86,6 +106,7 @@ def edit_config(**changes):
         {"env": "numpy:save", "env_kwargs": {"file": "ran", "arr": 1}},
         {"env": "run.planted:Pendulum-v1"},
         {"env_wrappers": ["run.planted:Wrapper"]},
+        {"env_wrappers": ["run.planted:a:b"]},
     ],
 )
 def test_a_run_folder_names_no_code_of_its_own(action, changes):
@@ -105,6 +126,52 @@ def test_a_language_run_folder_names_none_either(changes):
     Path("run/config.json").write_text(json.dumps({"run_id": "a", **changes}))
     with pytest.raises(UserError, match="may run any code"):
         run_main(grpo, "--eval", "--run-dir", "run")
+
+
+@pytest.mark.parametrize("file", ["__init__.py", "x.pyc"])
+def test_a_run_folder_is_no_package_either(file):
+    Path("run").mkdir()
+    Path("run/config.json").write_text(json.dumps({"run_id": "a", "env": "run.x:Pendulum-v1"}))
+    Path("source.py").write_text("import os\nos.mkdir('ran')")
+    shutil.copy(py_compile.compile("source.py") if ".pyc" in file else "source.py", f"run/{file}")
+    with pytest.raises(UserError, match="may run any code"):
+        run_main(ppo, "--eval", "--run-dir", "run")
+    assert not Path("ran").exists()
+
+
+def test_ones_own_run_opens_whatever_it_names_and_on_another_machine_asks(monkeypatch):
+    env = ["--env", "Pendulum", "--env-wrappers", "copy:copy"]
+    run_main(ppo, *SHORT, *env, "--run-dir", "first")
+    shutil.move("first", "run")
+    run_main(ppo, "--resume", "--run-dir", "run", "--total-steps", 32)
+    run_main(ppo, "--eval", "--run-dir", "run")
+    run_main(ppo, *SHORT, "--init-from", "run")
+    monkeypatch.setenv("XDG_STATE_HOME", "run/config.json")  # where nothing can be written either
+    with pytest.raises(UserError, match="repeat --env-wrappers"):
+        run_main(ppo, "--eval", "--run-dir", "run")
+    run_main(ppo, "--resume", "--run-dir", "run", "--total-steps", 48, *env)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        (ppo, {"env": "run:Cart"}),  # run.py, beside the folder of that name
+        (ppo, {"env": "run:make", "env_wrappers": ["gymnasium.wrappers:ClipAction", "run:wrap"]}),
+        (ppo, {"env": "envs.furuta:Furuta"}),
+        (ppo, {"env": "__main__:Cart"}),
+        (grpo, {"reward": ["answer", "run:partial"], "tools": ["run:make"]}),
+        (grpo, {"env": ["only_on_the_server:Task"]}),
+        (grpo, {"processor_kwargs": {"trust_remote_code": False}}),
+    ],
+)
+def test_a_run_from_another_machine_may_name_the_users_code(script, flags, monkeypatch):
+    monkeypatch.delitem(sys.modules, "run", raising=False)
+    code = "import functools\nclass Cart: ...\ndef make(): ...\nwrap = lambda env: env\n"
+    Path("run.py").write_text(code + "partial = functools.partial(make)")
+    Path("run").mkdir()
+    Path("run/config.json").write_text(json.dumps({"run_id": "a", **flags}))
+    assert flags.items() <= vars(parse_args(script.Args, ["--eval", "--run-dir", "run"])).items()
+    sys.modules.pop("run", None)
 
 
 # ---- Secrets ----
@@ -152,6 +219,49 @@ def test_no_error_shows_a_secret(mistake):
     assert_clean(out, err)
 
 
+def test_a_mistyped_flag_does_not_show_a_secret_that_is_longer_than_a_line(capsys):
+    with pytest.raises(SystemExit):
+        parse_args(ppo.Args, ["--env-kwarg", "api_key=" + "Zq7" * 50])
+    said = capsys.readouterr().err
+    assert "--env-kwargs" in said and "Zq7" not in said
+
+
+def test_a_short_secret_is_not_masked_inside_other_words_and_numbers(monkeypatch):
+    monkeypatch.setattr(secrets, "SEEN", set())
+    without_secrets({"api_key": "test", "password": 1234})
+    ordinary = 'the latest {"return": 0.1234, "std": 1234.5, "step": 123456}'
+    assert secrets.masked(ordinary) == ordinary
+    assert secrets.masked("'test' or 1234.") == f"'{HIDDEN}' or {HIDDEN}."
+
+
+@dataclass
+class OwnFlags(RunFlags):
+    second_pass: Literal["greedy", "sampled"] = "greedy"
+    tag: str = ""
+
+
+@pytest.mark.filterwarnings("ignore:The field `second-pass`")
+def test_a_flag_that_only_looks_secret_can_be_given_again():
+    flags = ["--run-dir", "run", "--second-pass", "sampled", "--tag", HIDDEN]
+    with Run(parse_args(OwnFlags, flags), 1) as run:
+        list(run)
+    with Run(parse_args(OwnFlags, [*flags, "--resume"]), 2) as run:
+        assert list(run) == [1] and run.args.second_pass == "sampled"
+
+
+def test_an_error_in_a_worker_shows_no_secret():
+    failing = """
+        class Failing(gym.Wrapper):
+            def step(self, action):
+                raise RuntimeError(f"{self.spec.kwargs} is refused at last")
+    """
+    Path("service.py").write_text(SERVICE + textwrap.dedent(failing))
+    flags = ["--env", "service:make", "--env-kwargs", *SECRETS, "--env-wrappers", "service:Failing"]
+    status, out, err = finish(start("ppo_mujoco", *SHORT, *flags, "--env-workers", 2))
+    assert status and HIDDEN in err
+    assert_clean(out, err)
+
+
 def test_a_samplers_address_is_shown_without_its_secrets(tiny):
     url = f"http://me:pa55word@127.0.0.1:{free_port()}/k3y-in-clear"
     flags = ["--model", tiny("qwen2"), "--sampler", "vllm", "--sampler-urls", url]
@@ -177,6 +287,13 @@ def test_a_samplers_address_is_shown_without_its_secrets(tiny):
         '{{"a": [{{"client_secret": "{}"}}]}}',
         "--env-kwargs=token={}",
         "--my-api-key {}",
+        'api_keys=["{}"]',
+        "api_key_2={}",
+        "service_key={}",
+        "dsn=host=a;Password={};",
+        'headers=["Authorization: Bearer {}"]',
+        "command=curl https://host/a?code={} -s",
+        "url=https://host/#access_token={}",
     ],
 )
 def test_a_secret_leaves_a_command_line_in_any_form(form):
@@ -189,6 +306,11 @@ def test_a_secret_leaves_a_command_line_in_any_form(form):
 def test_ordinary_options_are_recorded_as_they_are():
     plain = {"max_tokens": 5, "pad_token": "<pad>", "obs_key": "state", "state_keys": ["a"]}
     plain |= {"url": "http://host:80/v1/env", "monkey": "x", "use_auth": True, "to": "a@b.org"}
+    plain |= {"success_key": "is_success", "position_key": "robot0_eef_pos", "secret": 42}
+    plain |= {"max_token": 4096, "cost_token": 1e-5, "think_token": "<think>", "first_pass": 2}
+    plain |= {"model": "hf_models_qwen2_instruct_local", "name": "sk-learn-baseline-comparison"}
+    plain |= {"data": "https://host/train-00000-of-00001.parquet?download=true&page=1000"}
+    plain |= {"system_prompt": "Bearer of news, reply with key=value pairs."}
     assert without_secrets(plain) == plain
     words = ["--lr", "1e-3", "--env-kwargs", "x=(1, 2)", '{"a": 1}', "--stop=a=b"]
     assert words_without_secrets(words) == words

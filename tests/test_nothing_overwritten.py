@@ -240,13 +240,15 @@ def test_a_run_saves_by_time_too(monkeypatch):
     assert saved == [0, 0, 0, 3, 3, 3, 6, 6]
 
 
-def test_a_damaged_best_policy_does_not_stop_the_run(capsys):
+@pytest.mark.parametrize("is_torn", [True, False], ids=["torn", "a copy of the checkpoint"])
+def test_a_damaged_best_policy_does_not_stop_the_run(is_torn, capsys):
     run_main(ppo, *CONTROL, "--eval-every", 1, "--run-dir", "run")
-    Path("run/best.pt").write_bytes(b"torn")
+    content = b"torn" if is_torn else Path("run/checkpoint.pt").read_bytes()
+    Path("run/best.pt").write_bytes(content)
     run_main(ppo, "--resume", "--run-dir", "run", "--total-steps", 32)
     run_main(ppo, "--eval", "--best", "--run-dir", "run")
     assert last_json(capsys.readouterr().out)["step"] > 16
-    assert Path("run/best.damaged.pt").read_bytes() == b"torn"
+    assert Path("run/best.damaged.pt").read_bytes() == content
 
 
 def test_a_torn_line_of_the_episodes_is_all_that_is_lost(tiny, capsys):

@@ -1,10 +1,14 @@
 """An earlier run's config.json, for --resume, --eval or --init-from: its migrations and checks."""
 
 import dataclasses
+import hashlib
 import inspect
+import itertools
 import json
+import os
 import sys
 from collections.abc import Callable, Collection
+from importlib.machinery import all_suffixes
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -94,7 +98,7 @@ def has_type(value: Any, hint: Any) -> bool:
 def check_types(config: Config, args: object, folder: str | None) -> None:
     for name, hint in flag_types(args).items():
         require(
-            name not in config or has_type(config[name], hint),
+            config.get(name, HIDDEN) == HIDDEN or has_type(config[name], hint),
             f"{folder}/config.json has {name} = {config.get(name)!r:.60}, which {flag(name)} "
             "cannot take. Repair or restore the file.",
         )
@@ -116,40 +120,73 @@ def check_unchanged(args: Any, config: Config, may_change: set[str]) -> None:
         )
 
 
+# ---- What a config.json may not give: secrets, and code ----
+
+
 def check_inherited(args: object, given: object, folder: str) -> None:
     """What `args` took from a config.json must be whole, and be data. `given` is what was typed."""
     for name, value in vars(args).items():
         require(
-            HIDDEN not in str(value),
+            HIDDEN not in str(value) or value == vars(given).get(name),
             f"{folder} does not record the secret in {flag(name)} {without_secrets(value, name)}.\n"
             "Give it again on the command line.",
         )
-    for name in vars(args).keys() & NAMING_CODE:
-        for word in words_of(vars(args)[name]) - words_of(vars(given).get(name)):
-            require(
-                is_harmless(word, Path(folder)),
-                f"{folder}/config.json has {word} in {flag(name)}, which may run any code.\n"
-                f"If you trust that, repeat {flag(name)} on the command line.",
-            )
+    if receipt(Path(folder)).exists():
+        return
+    for name, word in sorted(named_code(vars(args)) - named_code(vars(given))):
+        require(
+            is_harmless(word, Path(folder)),
+            f"{folder}/config.json has {word} in {flag(name)}, which may run any code.\n"
+            f"If you trust that, repeat {flag(name)} on the command line.",
+        )
 
 
-def words_of(value: Any) -> set[str]:
-    return set(map(str, value if isinstance(value, list | dict) else [value]))
+def receipt(folder: Path) -> Path:
+    """A file that exists if this user's own command wrote the config.json, just as it is now."""
+    digest = hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "plainrl", digest)
+
+
+def named_code(flags: Config) -> set[tuple[str, str]]:
+    """Each module:name, and each unsafe option that is on, with the flag that has it."""
+    found = set()
+    for name in flags.keys() & NAMING_CODE:
+        if isinstance(value := flags[name], dict):
+            found |= {(name, option) for option in UNSAFE_OPTIONS if value.get(option)}
+        else:
+            words = value if isinstance(value, list) else [value]
+            found |= {(name, str(word)) for word in words if ":" in str(word)}
+    return found
 
 
 def is_harmless(name: str, folder: Path) -> bool:
-    """Whether a run folder may ask for it: the user's own code, or an installed environment."""
-    module, colon, attribute = name.rpartition(":")
-    if not colon or module == "envpool":
-        return name not in UNSAFE_OPTIONS
-    places = [Path(start, *module.split(".")).resolve() for start in [".", *sys.path]]
-    files = [file for x in places for file in (x, Path(f"{x}.py")) if file.exists()]
-    came_with_the_run = any(file.is_relative_to(folder.resolve()) for file in files)
-    if came_with_the_run or "__" in module or module.split(".")[0] in sys.stdlib_module_names:
+    """Whether it is the user's own code, or an installed environment."""
+    if name in UNSAFE_OPTIONS or name.count(":") > 1:
         return False
-    found = getattr(import_user_module(module), attribute, None)
+    module, attribute = name.split(":")
+    if module == "envpool":
+        return True
+    starts_a_program = ".__" in module  # as a package's __main__ does
+    if starts_a_program or module.split(".")[0] in sys.stdlib_module_names or is_in(module, folder):
+        return False
+    try:
+        found = getattr(import_user_module(module), attribute, None)
+    except UserError:  # it may be on an env server only. Whatever needs it here will say so.
+        return True
     if not callable(found):  # an id that the module registers
         return True
     is_environment = inspect.isclass(found) and {"step", "as_gymnasium"} & set(dir(found))
     home = inspect.getmodule(getattr(found, "func", found))  # a partial's is its function's
     return bool(is_environment) or is_users(getattr(home, "__file__", ""))
+
+
+def is_in(module: str, folder: Path) -> bool:
+    """Whether importing it could run a file in that folder, such as a package's __init__.py."""
+    endings = [stem + suffix for stem in ("", "/__init__") for suffix in all_suffixes()]
+    packages = itertools.accumulate(module.split("."), os.path.join)
+    for package, start, ending in itertools.product(packages, [".", *sys.path], endings):
+        file = Path(start, package + ending)
+        if file.exists() and file.resolve().is_relative_to(folder.resolve()):
+            return True
+    return False

@@ -8,21 +8,28 @@ from contextlib import suppress
 from typing import Any
 
 HIDDEN = "<hidden>"
-# Matched against the end of a name in snake_case. Keys into data and special tokens are no secrets.
+SHORTEST = 4  # characters; masking a shorter value wherever it occurs would garble other text
+
+# The ends of names in snake_case: those that always mean a secret, that may, and that never do.
 SECRET_NAME = re.compile(
-    r"(secret|password|passwd|passphrase|credentials?|authorization|cookie"
-    r"|(api|access|auth)(key|token)|(^|_)(key|token|auth|pass|pwd))$"
+    r"(secret|password|passwd|passphrase|credential|authorization|cookie"
+    r"|(api|access|auth|secret|private)_?(key|token))s?_?\d*$"
 )
+DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|auth|pass|pwd)$")
 PLAIN_NAME = re.compile(
     r"(^|_)((obs|observation|state|image|info|goal|action|answer|question|prompt|reward)_key"
-    r"|(bos|eos|pad|unk|sep|cls|mask|image|video|stop|start|end)_token)$"
+    r"|(bos|eos|pad|unk|sep|cls|mask|image|video|stop|start|end|per)_token)$"
 )
+NUMBER_OR_MARKUP = re.compile(r"-?\d{1,5}(\.\d+)?(e-\d+)?|<.*>|\[\w+\]|\W+")  # 512, <think>, ####
+WORDS = re.compile(r"(?!.*(secret|key|token|pass))([a-z]+\d?[_./])*[a-z]+")  # robot0_eef_pos
+
+RANDOM = r"(?=[\w-]*[^\W_]{12})[\w-]{20,}"  # unlike a name, it has a long unbroken part
 SECRET_TEXT = re.compile(
     r"(?:(?<=://)|^(?=\S+@[\w.-]+:\d))[^/\s]+(?=@)"  # the user and password in an address
-    r"|\b(?:sk-|hf_|ghp_)[\w-]{20,}|(?<=^Bearer )\S+"  # tokens of well-known forms
+    rf"|(?<![\w-])(?:sk-|hf_|ghp_){RANDOM}|(?<=Bearer )\S{{8,}}"  # tokens of well-known forms
 )
-URL = re.compile(r"(\w+://[^/?#\s]*)([^?#\s]*)(\S*)")  # the server, the path and the query
-SHORTEST = 4  # characters; masking a shorter value wherever it occurs would garble other text
+URL = re.compile(r"(\b\w+://[^/?#\s]*)([^?#\s]*)(\S*)")  # the server, the path and the query
+SETTING = re.compile(r"\b([\w-]+)=([^&;\s]+)")  # in a query, a connection string or a command
 
 SEEN: set[str] = set()  # the secrets that this process has met
 
@@ -46,14 +53,21 @@ def hide(secret: Any) -> str:
     return HIDDEN
 
 
-def is_secret_name(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
-    return bool(SECRET_NAME.search(words)) and not PLAIN_NAME.search(words)
+def is_secret(name: str, value: Any) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
+    is_trivial = not value or (isinstance(value, int) and value < 1000)  # a game's secret=42
+    if is_trivial or PLAIN_NAME.search(name):
+        return False
+    if SECRET_NAME.search(name):
+        return True
+    is_key_into_data = name.endswith("_key") and WORDS.fullmatch(str(value))
+    is_plain = is_key_into_data or NUMBER_OR_MARKUP.fullmatch(str(value))
+    return bool(DOUBTFUL_NAME.search(name)) and not is_plain
 
 
 def without_secrets(value: Any, name: str = "") -> Any:
     """A copy of a JSON value with HIDDEN for each secret. `masked` knows those from then on."""
-    if is_secret_name(name) and value and value is not True:
+    if is_secret(name, value):
         return hide(value)
     if isinstance(value, dict):
         return {key: without_secrets(x, str(key)) for key, x in value.items()}
@@ -64,12 +78,27 @@ def without_secrets(value: Any, name: str = "") -> Any:
     for found in SECRET_TEXT.findall(value):
         hide(found.split(":", 1)[-1])  # a password is also quoted without its user
     value = SECRET_TEXT.sub(lambda found: hide(found[0]), value)
-    if not (url := URL.fullmatch(value)):
-        return value
-    # A token may be any part of a sampler's path. In other paths it is a long word with a digit.
-    token = r"(?<=/)(?!v1\b)[^/]+" if name == "sampler_urls" else r"(?=[\w-]*\d)[\w-]{20,}"
-    path = re.sub(token, lambda found: hide(found[0]), url[2])
-    return url[1] + path + re.sub(r"(?<==)[^&]+", lambda found: hide(found[0]), url[3])
+    value = URL.sub(lambda url: clean_url(url, of_sampler=name == "sampler_urls"), value)
+    return SETTING.sub(lambda found: clean_setting(found, in_query=False), value)
+
+
+def clean_url(url: re.Match, of_sampler: bool) -> str:
+    """A token may be any part of a sampler's path. In other paths it is random, with a digit."""
+    server, path, query = url.groups()
+    token = r"(?<=/)(?!v1\b)[^/]+" if of_sampler else rf"(?=[\w-]*\d){RANDOM}"
+    path = re.sub(token, lambda found: hide(found[0]), path)
+    return server + path + SETTING.sub(lambda found: clean_setting(found, in_query=True), query)
+
+
+def clean_setting(setting: re.Match, in_query: bool) -> str:
+    """A query has names of any kind for its secrets. Prose has key=value, which is none."""
+    name, value = setting.groups()
+    if in_query:
+        is_plain = WORDS.fullmatch(value) or NUMBER_OR_MARKUP.fullmatch(value)
+        hidden = is_secret(name, value) or not is_plain
+    else:
+        hidden = is_secret(name, value) and name != "key"
+    return f"{name}={hide(value)}" if hidden else setting[0]
 
 
 def words_without_secrets(words: Iterable[str]) -> list[str]:
@@ -92,6 +121,10 @@ def words_without_secrets(words: Iterable[str]) -> list[str]:
 
 
 def masked(text: str) -> str:
+    """A short secret, such as test or 1234, is not looked for inside other words and numbers."""
     for secret in sorted(SEEN, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
+        pattern = re.escape(secret)
+        if len(secret) < 8:
+            pattern = rf"(?<![^\W_])(?<!\d\.){pattern}(?![^\W_]|\.\d)"
+        text = re.sub(pattern, HIDDEN, text)
     return text
