@@ -65,8 +65,9 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
 
     check_ranges(args)
     for names, settings, when in NO_EFFECT:
-        for name in names if settings.items() <= vars(args).items() else ():
-            warn_if_changed(given, name, when)
+        if settings.items() <= vars(args).items():
+            for name in names:
+                warn_if_changed(given, name, when)
     if vars(args).get("init_from"):
         warn_if_changed(given, "init_std", "with --init-from")
     return args

@@ -47,6 +47,8 @@ class Args:
 @dataclass
 class Curve:
     folder: Path
+    script: str
+    seed: str
     settings: dict[str, str]
     steps: np.ndarray
     values: np.ndarray
@@ -64,13 +66,16 @@ def find_runs(paths: list[Path]) -> list[Path]:
     return list(folders.values())
 
 
-def settings_of(folder: Path) -> dict[str, str]:
+def make_curve(folder: Path, points: list[tuple[float, float]], smooth: int) -> Curve:
     config = without_secrets(open_config(str(folder), "the folder"))
     words = str(config.get("command", "")).split()
-    script = next((x for x in words[1:] if not x.startswith("-")), "")
+    started = next((x for x in words[1:] if not x.startswith("-")), "")
+    script = Path(started).name.removesuffix(".py").removeprefix("algos.")
     kept = {k: x for k, x in config.items() if k not in BOOKKEEPING and not is_provenance(k)}
     texts = {flag(k): x if isinstance(x, str) else json.dumps(x) for k, x in kept.items()}
-    return {"": Path(script).name.removesuffix(".py").removeprefix("algos."), **texts}
+    steps, values = np.array(points, float).T
+    means = [values[max(i + 1 - smooth, 0) : i + 1].mean() for i in range(len(values))]
+    return Curve(folder, script, str(config.get("seed", folder)), texts, steps, np.array(means))
 
 
 def read_curves(args: Args) -> tuple[str, list[Curve]]:
@@ -83,13 +88,10 @@ def read_curves(args: Args) -> tuple[str, list[Curve]]:
     require(metric in known, f"Choose a --metric that these runs log: {', '.join(known)}.")
     curves = []
     for folder, rows in logs.items():
-        if not (points := [(row["step"], row[metric]) for row in rows if metric in row]):
+        if points := [(row["step"], row[metric]) for row in rows if metric in row]:
+            curves.append(make_curve(folder, points, args.smooth))
+        else:
             say(f"Skipping {folder}: it has no {metric}")
-            continue
-        steps, values = np.array(points, float).T
-        window = np.ones(args.smooth)
-        sums, counts = (np.convolve(x, window)[: len(x)] for x in (values, np.ones_like(values)))
-        curves.append(Curve(folder, settings_of(folder), steps, sums / counts))
     return metric, curves
 
 
@@ -97,10 +99,10 @@ def grouped(curves: list[Curve]) -> dict[str, list[Curve]]:
     """By a label that names the script, and what differs among the runs of that script."""
     groups = defaultdict(list)
     for curve in curves:
-        script, own = curve.settings[""], curve.settings
-        peers = [other.settings for other in curves if other.settings[""] == script]
+        own = curve.settings
+        peers = [other.settings for other in curves if other.script == curve.script]
         telling = [k for k in own if k == "--env" or any(x.get(k) != own[k] for x in peers)]
-        label = " ".join([script, *(f"{key} {own[key]}" for key in telling)])
+        label = " ".join([curve.script, *(f"{key} {own[key]}" for key in telling)])
         groups[printable(label).replace("\n", " ")].append(curve)
     return groups
 
@@ -109,9 +111,8 @@ def one_run_a_seed(group: list[Curve]) -> list[Curve]:
     """Two runs of one seed are not two samples. The one that got further is kept."""
     kept: dict[str, Curve] = {}
     for curve in sorted(group, key=lambda curve: -curve.steps[-1]):
-        seed = str(open_config(str(curve.folder), "the folder").get("seed", curve.folder))
-        if kept.setdefault(seed, curve) is not curve:
-            twin = f"the same seed, {seed}, and the same settings as {kept[seed].folder}"
+        if (longest := kept.setdefault(curve.seed, curve)) is not curve:
+            twin = f"the same seed, {curve.seed}, and the same settings as {longest.folder}"
             say(f"warning: skipping {curve.folder}: it has {twin}")
     return list(kept.values())
 

@@ -332,7 +332,8 @@ def load_trained(args: RunFlags, **parts: checkpoints.Stateful) -> dict[str, Any
 
     Inside a training loop they are newer than any checkpoint, and are left as they are.
     """
-    for run in filter(None, map(run_training, parts.values())):
+    run = CURRENT.get()
+    if run and any(map(run_training, parts.values())):
         return {"step": run.row.get("step", run.step), "state": {}}
     run_id = read_config(args)["run_id"]
     checkpoint = checkpoints.load_checkpoint(Path(str(args.run_dir)), run_id)

@@ -83,9 +83,10 @@ def table(group: Any, key: str, where: object, most_axes: int = 2) -> np.ndarray
         1 <= array.ndim <= most_axes and array.size,
         f"{where} has shape {array.shape}; it must be filled, with at most {most_axes} dimensions.",
     )
-    broken = np.argwhere(~np.isfinite(array))
-    require(not len(broken), f"{where} has a NaN or infinity in row {broken[:1, 0].sum()}.")
-    return array.astype(np.float64).reshape(len(array), -1)
+    rows = array.astype(np.float64).reshape(len(array), -1)
+    finite = np.isfinite(rows).all(axis=1)
+    require(finite.all(), f"{where} has a NaN or infinity in row {finite.argmin()}.")
+    return rows
 
 
 def side_by_side(group: Any, keys: Iterable[str], where: str, rows: int) -> np.ndarray:

@@ -79,8 +79,8 @@ def write_checkpoint(folder: Path, checkpoint: dict[str, Any], name: str = CHECK
         return
     with atomic_write(folder / name) as file:
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
-    for earlier in folder.glob("shards-" + "[0-9a-f]" * 8) if name == CHECKPOINT else ():
-        if earlier.name != checkpoint.get("shards"):
+    for earlier in folder.glob("shards-" + "[0-9a-f]" * 8):
+        if name == CHECKPOINT and earlier.name != checkpoint.get("shards"):
             shutil.rmtree(earlier)
 
 
@@ -107,9 +107,8 @@ def load_checkpoint(folder: Path, run_id: str, name: str = CHECKPOINT) -> dict[s
         f"{path} is a checkpoint of another run than the config.json beside it. {remedy}",
     )
     if "shards" in checkpoint:
-        checkpoint["state"] = shards.with_readers(
-            checkpoint["state"], folder / checkpoint["shards"]
-        )
+        place = folder / checkpoint["shards"]
+        checkpoint["state"] = shards.with_readers(checkpoint["state"], place)
     return checkpoint
 
 

@@ -140,7 +140,8 @@ def append_rows(path: Path, rows: list[dict[str, Any]]) -> None:
 
 def cut_log(path: Path, last_step: float) -> None:
     """Drop the rows past `last_step`, which a resumed run will write again."""
+    rows = read_log(path) if path.exists() else []
     with atomic_write(path) as file:
-        for _, row in read_log(path) if path.exists() else ():
+        for _, row in rows:
             if row["step"] <= last_step:
                 file.write(json.dumps(row).encode() + b"\n")

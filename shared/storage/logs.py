@@ -131,8 +131,9 @@ class Progress:
         self.latest |= row
         words = [f"step {row['step']:,}"]
         for word, names in SHOWN.items():
-            for value in [self.latest[name] for name in names if name in self.latest][:1]:
-                words.append(f"{word} {value:{',.0f' if abs(value) >= 100 else '.3g'}}")
+            value = next((self.latest[name] for name in names if name in self.latest), None)
+            if value is not None:
+                words.append(f"{word} {value:,.0f}" if abs(value) >= 100 else f"{word} {value:.3g}")
         words += [f"{row['charts/SPS']:,.0f} {self.unit}/s", f"{tqdm.format_interval(left)} left"]
         text = "  ".join(words)
         if not self.bar.disable:
