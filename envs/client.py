@@ -12,13 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import tyro
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import ClientConnection
 
 from envs.hosted import Hosted
 from shared.errors import UserError, printable, reported, require
-from shared.flags import Count, Kwargs, Port, Seconds, Whole, check_ranges
+from shared.flags import Count, Kwargs, Port, Seconds, Whole, check_ranges, read_flags
 from shared.remote import plugrl, wire
 from shared.remote.wire import BadMessage, expect, pack, unpack
 from shared.simulators.gym_envs import Recipe
@@ -151,4 +150,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with reported():
-        main(tyro.cli(Args, description=__doc__.partition("\n")[0]))
+        main(read_flags(Args, about=__doc__.partition("\n")[0]))

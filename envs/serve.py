@@ -13,13 +13,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import tyro
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
 from websockets.sync.server import ServerConnection
 
 from shared.errors import reported
-from shared.flags import Count, Port, check_ranges
+from shared.flags import Count, Port, check_ranges, read_flags
 from shared.processes import Child, ChildDied
 from shared.remote import wire
 from shared.remote.wire import BadMessage, Listener, expect, pack, unpack
@@ -110,4 +109,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with reported():
-        main(tyro.cli(Args, description=__doc__.partition("\n")[0]))
+        main(read_flags(Args, about=__doc__.partition("\n")[0]))

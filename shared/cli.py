@@ -9,10 +9,9 @@ from typing import Annotated, Any, TypeVar
 import torch
 import tyro
 
-from shared.errors import UserError, reported, require
-from shared.flags import check_ranges, flag, marked, same_env, warn_if_changed
+from shared.errors import reported, require
+from shared.flags import check_ranges, flag, marked, read_flags, same_env, warn_if_changed
 from shared.storage.resuming import check_inherited, read_config
-from shared.storage.secrets import words_without_secrets
 
 A = TypeVar("A")
 Hidden = Annotated[Any, tyro.conf.Suppress]
@@ -41,14 +40,9 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
 
     With --init-from, those that describe the policy and its environment do.
     """
-    argv = sys.argv[1:] if argv is None else argv
-    if {"-h", "--help"} & set(argv):
+    if {"-h", "--help"} & set(sys.argv if argv is None else argv):
         print_help(args_type)
-    try:
-        given: Any = tyro.cli(args_type, args=argv, console_outputs=False)
-    except SystemExit:  # tyro's message would fold a secret over lines, where no mask finds it
-        tyro.cli(args_type, args=words_without_secrets(argv))
-        raise UserError("A flag cannot take the secret that it was given.") from None
+    given: Any = read_flags(args_type, argv)
     typed, args = vars(given), given
     require(not (given.resume and given.eval), "Use --resume or --eval, not both.")
     for name in ("video", "save_demos", "export", "best"):
@@ -73,7 +67,7 @@ def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:
     return args
 
 
-def with_saved(given: Any, argv: list[str], saved: dict[str, Any], folder: str) -> Any:
+def with_saved(given: Any, argv: list[str] | None, saved: dict[str, Any], folder: str) -> Any:
     """Parse the command line again, with the `saved` settings of a run folder for defaults."""
     tuples = {name: tuple(x) for name, x in saved.items() if type(vars(given)[name]) is tuple}
     args = tyro.cli(type(given), args=argv, default=dataclasses.replace(given, **saved | tuples))

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 import tyro
 
 from shared.errors import UserError, require, warn
-from shared.storage.secrets import parse_value
+from shared.storage.secrets import parse_value, words_without_secrets
 
 T = TypeVar("T")
 
@@ -23,6 +23,15 @@ Movable = Annotated[T, "adjustable", "path"]  # names files, whose contents the 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def read_flags(args_type: type[T], argv: list[str] | None = None, about: str | None = None) -> T:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        return tyro.cli(args_type, args=argv, console_outputs=False)
+    except SystemExit:  # tyro's message would fold a secret over lines, where no mask finds it
+        tyro.cli(args_type, args=words_without_secrets(argv), description=about)
+        raise UserError("A flag cannot take the secret that it was given.") from None
 
 
 def is_remote(env: object) -> bool:

@@ -14,11 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import tyro
-
 from shared.cli import with_saved
 from shared.errors import printable, reported, require
-from shared.flags import Count, Kwargs, Weight, Whole, check_ranges
+from shared.flags import Count, Kwargs, Weight, Whole, check_ranges, read_flags
 from shared.hardware import init_torch
 from shared.language.envs import LanguageFlags, checked_flags
 from shared.language.episodes import Episode, Reply
@@ -149,7 +147,7 @@ def play(args: Args, env: CheckedEnv, answer: Callable[[Outcome, str], str | Non
 
 def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any]]:
     about = str(__doc__).partition("\n")[0]
-    args, config = tyro.cli(Args, args=argv, description=about), {}
+    args, config = read_flags(Args, argv, about), {}
     if args.run_dir:
         config = open_config(args.run_dir)
         require("model" in config and "max_turns" in config, f"{args.run_dir} is no language run.")
