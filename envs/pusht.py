@@ -2,7 +2,6 @@
 
 The physics, the starts, the 300 steps and the bar of 0.95 coverage are gym-pusht's. What the policy
 observes, how it acts and what it is paid are ours: docs/pusht.md gives them.
-Points and vectors are complex numbers here, so that a rotation is a product.
 """
 
 from typing import Any
@@ -10,58 +9,20 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from envs.pusht_rules import (
+    CURVE,
+    FINE,
+    OBS_SIZE,
+    STATE_SIZE,
+    TIME_LIMIT,
+    features,
+    pairs,
+    points,
+    pusher_velocities,
+    reward_for,
+    targets,
+)
 from shared.errors import import_extra
-
-GOAL, GOAL_ANGLE = 256 + 256j, np.pi / 4
-BAR, TIME_LIMIT, SUCCESS_REWARD = 0.95, 300, 30.0
-FINE, CURVE = 15.0, 3.3  # an action a stands for FINE * sinh(CURVE * a) pixels
-STATE_SIZE, OBS_SIZE = 5, 17
-
-
-def points(xy: np.ndarray) -> np.ndarray:
-    return xy[..., 0] + 1j * xy[..., 1]
-
-
-def pairs(z: np.ndarray) -> np.ndarray:
-    return np.stack([z.real, z.imag], axis=-1)
-
-
-def features(state: np.ndarray, velocity: np.ndarray) -> np.ndarray:
-    """From gym-pusht's states, [N, 5], and the pusher's velocities, [N, 2]."""
-    pusher, block, angle = points(state[:, :2]), points(state[:, 2:4]), state[:, 4]
-    to_block = np.exp(-1j * angle)  # turns a vector into the block's frame
-    gap, turn = (GOAL - block) * to_block, np.exp(1j * GOAL_ANGLE) * to_block
-    in_world = [pusher / 512, block / 512]  # the walls matter too
-    in_block = [(pusher - block) * to_block / 100, points(velocity) * to_block / 100, gap / 100]
-    # Success is a matter of a few pixels and degrees, which these magnify.
-    close_up = [np.tanh(gap.real / 15), np.tanh(gap.imag / 15), np.tanh(np.angle(turn) / 0.2)]
-    vectors = np.stack([*in_world, *in_block, turn, (GOAL - pusher) * to_block / 100], axis=1)
-    return np.column_stack([pairs(vectors).reshape(len(state), -1), *close_up])
-
-
-def targets(state: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """gym-pusht's actions, [N, 2]. Ours are offsets from the pusher, in the block's frame."""
-    offset = points(FINE * np.sinh(CURVE * actions.astype(np.float64))) * np.exp(1j * state[:, 4])
-    return (state[:, :2] + pairs(offset)).clip(0, 512)
-
-
-def pusher_velocities(position: np.ndarray, velocity: np.ndarray, target: np.ndarray) -> list[Any]:
-    """In each of a step's ten physics steps. The pusher is kinematic: the block cannot move it."""
-    velocities = []
-    for _ in range(10):
-        velocity = velocity + (100 * (target - position) - 20 * velocity) * 0.01
-        position = position + velocity * 0.01
-        velocities.append(velocity)
-    return velocities
-
-
-def reward_for(coverage: Any) -> Any:
-    """From -1 with no overlap to 0 at the bar, so that it never pays to wait, and then a prize.
-
-    Halving what is uncovered always earns the same, so the last pixels count as much as the first.
-    """
-    uncovered = np.maximum(1 - coverage, 1 - BAR)
-    return np.where(coverage > BAR, SUCCESS_REWARD, np.log(uncovered) / np.log(1 - BAR) - 1)
 
 
 class PushT(gym.Env):

@@ -8,8 +8,8 @@ import pymunk
 from gym_pusht.envs import PushTEnv
 from pymunk._chipmunk_cffi import lib as chipmunk  # pymunk's wrappers cost more than the physics
 
-from envs import pusht
-from envs.pusht import GOAL, GOAL_ANGLE, points
+from envs import pusht_rules as rules
+from envs.pusht_rules import GOAL, GOAL_ANGLE, points
 from shared.vector_env import Simulator, Step
 
 WALLS = [((5, 506), (5, 5)), ((5, 5), (506, 5)), ((506, 5), (506, 506)), ((5, 506), (506, 506))]
@@ -77,7 +77,7 @@ class PushTBatch(Simulator):
     def __init__(self, worlds: int, time_limit: int, info_keys: Sequence[str]) -> None:
         self.num_envs, self.time_limit, self.info_keys = worlds, time_limit, info_keys
         self.worlds: list[Any] = [None] * worlds
-        self.state, self.velocity = np.zeros((worlds, pusht.STATE_SIZE)), np.zeros((worlds, 2))
+        self.state, self.velocity = np.zeros((worlds, rules.STATE_SIZE)), np.zeros((worlds, 2))
         self.elapsed, self.best = np.zeros(worlds, int), np.zeros(worlds)
 
     def reset(self, seeds: list[int]) -> np.ndarray:
@@ -89,11 +89,11 @@ class PushTBatch(Simulator):
             self.worlds[i] = World(self.randoms[i])
             self.state[i] = self.worlds[i].state()
         self.velocity[ids] = self.elapsed[ids] = self.best[ids] = 0
-        return pusht.features(self.state, self.velocity)
+        return rules.features(self.state, self.velocity)
 
     def step(self, actions: np.ndarray, paused: np.ndarray) -> Step:
-        moving, target = ~paused, pusht.targets(self.state, actions)
-        path = np.stack(pusht.pusher_velocities(self.state[:, :2], self.velocity, target), axis=1)
+        moving, target = ~paused, rules.targets(self.state, actions)
+        path = np.stack(rules.pusher_velocities(self.state[:, :2], self.velocity, target), axis=1)
         for i in moving.nonzero()[0]:
             self.worlds[i].step(path[i].tolist())
             self.state[i] = self.worlds[i].state()
@@ -101,8 +101,8 @@ class PushTBatch(Simulator):
         self.elapsed += moving
 
         covered = coverage(self.state)
-        self.best[moving] = np.maximum(self.best, (covered / pusht.BAR).clip(0, 1))[moving]
-        success, late = moving & (covered > pusht.BAR), self.elapsed >= self.time_limit
+        self.best[moving] = np.maximum(self.best, (covered / rules.BAR).clip(0, 1))[moving]
+        success, late = moving & (covered > rules.BAR), self.elapsed >= self.time_limit
         ended = success | late
         info = {
             "success": success,
@@ -113,9 +113,9 @@ class PushTBatch(Simulator):
         for k, key in enumerate(self.info_keys):
             numbers[:, k] = np.where(moving, info.get(key, np.nan), np.nan)
 
-        next_obs = pusht.features(self.state, self.velocity)
+        next_obs = rules.features(self.state, self.velocity)
         obs = self.restart(ended.nonzero()[0]) if ended.any() else next_obs
-        reward = np.where(moving, pusht.reward_for(covered), 0)
+        reward = np.where(moving, rules.reward_for(covered), 0)
         return Step(
             next_obs, reward, success, late, np.where(moving, success, np.nan), obs, numbers
         )
