@@ -252,7 +252,8 @@ def checks(device: torch.device, model: str, steps: int) -> dict[str, Callable[[
     found["grpo_llm, Qwen2.5-3B's shape"] = partial(at_full_size, device, model)
     save_model(tiny_network(), tiny_processor(), Path(model, "pi05"))
     for script, precision in ((fpo_pi05, "fp32"), (fpo_pi05, "bf16"), (dppo_pi05, "bf16")):
-        args = script.Args(f"{model}/pi05", device=str(device), precision=precision, replan=3)
+        args = script.Args(model=f"{model}/pi05", precision=precision, replan=3)
+        args = replace(args, device=str(device))
         args = replace(args, num_envs=4, num_steps=2, minibatch_size=8, total_steps=48, epochs=1)
         name = f"{script.__name__.removeprefix('algos.')}, {precision}"
         found[f"{name}: run"] = partial(with_clients, script, replace(args, eval_episodes=2))

@@ -229,7 +229,7 @@ def test_smollm2_for_real():
 
 def test_smolvlm_replies_as_under_transformers_generate():
     name, whole = real_model("HuggingFaceTB/SmolVLM-256M-Instruct"), {"do_image_splitting": False}
-    args = grpo.Args(name, env=["toy_tasks:Colours"], processor_kwargs=whole, eval_episodes=1)
+    args = grpo.Args(model=name, env=["toy_tasks:Colours"], processor_kwargs=whole, eval_episodes=1)
     with TextEnvs(args) as envs:
         (episode,) = held_out(Policy(args, envs.chat, torch.device("cpu"), reference=False), envs)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from importlib.machinery import all_suffixes
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Union, get_args, get_origin
 
 from shared.errors import UserError, describe, import_user_module, is_users, require
 from shared.flags import flag, flag_types, is_remote, marked, same_env
@@ -22,6 +22,13 @@ Migration = Callable[[Config, Collection[str]], Config]  # also given the openin
 
 NAMING_CODE = ("env", "env_wrappers", "reward", "tools", "env_kwargs", "processor_kwargs")
 UNSAFE_OPTIONS = ("trust_remote_code", "risk_my_files_and_network")
+
+
+class Flags(Protocol):
+    """A script's Args."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    run_dir: str | None
 
 
 def added(**values: Any) -> Migration:
@@ -41,7 +48,7 @@ def is_provenance(key: str) -> bool:
     return key in ("run_id", "command", "git_commit", "script_sha256") or key.endswith("_version")
 
 
-def as_json(args: Any) -> Config:
+def as_json(args: Flags) -> Config:
     """The flags as config.json holds them: no secrets, and paths that are good anywhere."""
     flags = json.loads(json.dumps(dataclasses.asdict(args), default=str))
     for name in marked(args, "path"):
@@ -65,10 +72,10 @@ def open_config(folder: str, named_by: str = "--run-dir", flags: Collection[str]
     return config
 
 
-def read_config(args: Any) -> Config:
+def read_config(args: Flags) -> Config:
     """The config of the existing run that `args.run_dir` names, if this script can continue it."""
     require(args.run_dir, "--resume and --eval need --run-dir, the folder of an earlier run.")
-    config = open_config(args.run_dir, flags=vars(args))
+    config = open_config(str(args.run_dir), flags=vars(args))
     unknown = [flag(key) for key in config if key not in vars(args) and not is_provenance(key)]
     require(
         not unknown,
@@ -104,7 +111,7 @@ def check_types(config: Config, args: object, folder: str | None) -> None:
         )
 
 
-def check_unchanged(args: Any, config: Config, may_change: set[str]) -> None:
+def check_unchanged(args: Flags, config: Config, may_change: set[str]) -> None:
     flags, config = as_json(args), without_secrets(config)
     # An environment may move to a client or back. The checkpoint verifies its name.
     moved = is_remote(flags.get("env")) != is_remote(config.get("env"))
