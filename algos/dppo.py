@@ -31,7 +31,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, minibatches
+from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, mean_kl, minibatches
 from shared.cli import launch
 from shared.errors import require
 from shared.evaluation import evaluate, score_and_keep_best
@@ -266,10 +266,10 @@ def gae(
     # After either ending, the next row belongs to another episode and must not leak back.
     decay = gamma * gae_lambda * ~(terminated | truncated)
 
-    advantage = td_error.clone()
+    advantage = list(td_error)  # T rows; a list is quicker to index than a tensor
     for t in reversed(range(len(reward) - 1)):
-        advantage[t] += decay[t] * advantage[t + 1]
-    return advantage
+        advantage[t] = advantage[t] + decay[t] * advantage[t + 1]
+    return torch.stack(advantage)
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
@@ -397,9 +397,9 @@ def update(
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
 
-        scalars = diagnostics(record, samples, args.clip)
-        if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
+        if args.target_kl is not None and mean_kl(record) > args.target_kl:
             break
+    scalars = diagnostics(record, samples, args.clip)  # of the last epoch
     scalars["charts/policy_std"] = batch["std"].mean().item()
     return scalars | {"checks/ratio_error": log_ratio.abs().max().item()}
 

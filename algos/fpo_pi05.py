@@ -140,10 +140,10 @@ def gae(
     # After either ending, the next row belongs to another episode and must not leak back.
     decay = gamma * gae_lambda * ~(terminated | truncated)
 
-    advantage = td_error.clone()
+    advantage = list(td_error)  # T rows; a list is quicker to index than a tensor
     for t in reversed(range(len(reward) - 1)):
-        advantage[t] += decay[t] * advantage[t + 1]
-    return advantage
+        advantage[t] = advantage[t] + decay[t] * advantage[t + 1]
+    return torch.stack(advantage)
 
 
 def flow_loss(agent: Agent, prefix: Prefix, batch: Batch) -> Tensor:

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
-from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, minibatches
+from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, mean_kl, minibatches
 from shared.cli import launch
 from shared.evaluation import evaluate, score_and_keep_best
 from shared.flags import Adjustable, Count, Fraction, Positive, Weight
@@ -172,10 +172,10 @@ def gae(
     # After either ending, the next row belongs to another episode and must not leak back.
     decay = gamma * gae_lambda * ~(terminated | truncated)
 
-    advantage = td_error.clone()
+    advantage = list(td_error)  # T rows; a list is quicker to index than a tensor
     for t in reversed(range(len(reward) - 1)):
-        advantage[t] += decay[t] * advantage[t + 1]
-    return advantage
+        advantage[t] = advantage[t] + decay[t] * advantage[t + 1]
+    return torch.stack(advantage)
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -278,9 +278,9 @@ def update(
 
         if epoch == 0:  # at the first step no weight had moved, so every ratio must have been 1
             ratio_error = record[0]["log_ratio"].abs().max()
-        scalars = diagnostics(record, batch, args.clip)
-        if args.target_kl is not None and scalars["losses/approx_kl"] > args.target_kl:
+        if args.target_kl is not None and mean_kl(record) > args.target_kl:
             break
+    scalars = diagnostics(record, batch, args.clip)  # of the last epoch
     if not agent.discrete:
         scalars["charts/policy_std"] = agent.log_std.exp().mean().item()
     return scalars | {"checks/ratio_error": ratio_error.item()}

@@ -85,6 +85,12 @@ def pieces(batch: Batch, size: int) -> Iterator[Batch]:
         yield dict(zip(batch, piece, strict=True))
 
 
+def mean_kl(record: list[Batch]) -> Tensor:
+    """An epoch's KL from the old policy, estimated as the mean of ratio - 1 - log ratio."""
+    log_ratio = torch.cat([step["log_ratio"].flatten() for step in record])
+    return (log_ratio.clamp(max=20).expm1() - log_ratio).mean()
+
+
 def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, float]:
     """The `losses/` metrics of an epoch, from what the loss returned for each minibatch.
 
@@ -96,7 +102,7 @@ def diagnostics(record: list[Batch], batch: Batch, clip: float) -> dict[str, flo
     unexplained = (batch["target"] - batch["old_value"]).var() / (batch["target"].var() + 1e-8)
     stats = {
         **{f"losses/{name}": values.mean() for name, values in parts.items()},
-        "losses/approx_kl": (log_ratio.clamp(max=20).expm1() - log_ratio).mean(),
+        "losses/approx_kl": mean_kl(record),
         "losses/old_approx_kl": -log_ratio.mean(),
         "losses/clipfrac": (log_ratio.expm1().abs() > limit).float().mean(),
         "losses/explained_variance": 1 - unexplained,

@@ -212,8 +212,9 @@ def test_gradients_are_clipped():
     assert norm.item() == pytest.approx(0.01, rel=1e-3)
 
 
+@pytest.mark.parametrize("target_kl", [None, 10.0])
 @pytest.mark.parametrize("env", ["Pendulum", "CartPole"])
-def test_the_update_reads_numbers_back_once_an_epoch(env, monkeypatch):
+def test_only_a_kl_limit_reads_a_number_back_between_epochs(env, target_kl, monkeypatch):
     """Counts the calls that would make the CPU wait for a GPU."""
     reads = []
 
@@ -223,15 +224,16 @@ def test_the_update_reads_numbers_back_once_an_epoch(env, monkeypatch):
                 reads.append(function)
             return function(*args, **(kwargs or {}))
 
-    args, agent, batch = collect(env, epochs=3, target_kl=10.0)
+    args, agent, batch = collect(env, epochs=3, target_kl=target_kl)
     samples = ppo.add_advantages(agent, batch, args)
     optimizer = torch.optim.Adam(agent.parameters(), fused=True)
     tolist = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append("tolist") or tolist(x))
     with Spy():
         ppo.update(agent, optimizer, samples, args, ppo.ppo_loss, ZERO)
-    # After the last epoch, when the GPU has nothing left to do: the ratio error and the deviation.
-    assert reads[:3] == ["tolist"] * 3 and len(reads[3:]) == (1 if agent.discrete else 2)
+    # After the last epoch, when the GPU has nothing left to do: the logs' numbers.
+    assert reads.index("tolist") == (3 if target_kl else 0)
+    assert len(reads) - reads.index("tolist") == (2 if agent.discrete else 3)
 
 
 def test_compiled_update_matches_eager():
