@@ -414,13 +414,13 @@ def main(args: Args) -> None:
     iterations = count_iterations(args, replan)
     device = init_torch(args)
     with make_envs(args, continuous=True) as envs:
+        if args.bound_coef is None:
+            args = replace(args, bound_coef=0.03 if envs.action_map.bounded else 0.0)
         agent = Agent(envs.obs_size, envs.action_size, args).to(device)
         if args.eval:
             evaluate(args, envs, agent)
             return
 
-        if args.bound_coef is None:
-            args = replace(args, bound_coef=0.03 if envs.action_map.bounded else 0.0)
         load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)

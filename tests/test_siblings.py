@@ -136,6 +136,15 @@ def test_only_bounded_actions_get_a_bound_loss_by_default(script, high, weight, 
     assert json.loads(Path("run/config.json").read_text())["bound_coef"] == weight
 
 
+@pytest.mark.parametrize("script", [fpo, dppo])
+def test_the_args_that_trained_a_run_also_evaluate_it(script, capsys):
+    sizes = {"num_envs": 2, "num_steps": 4, "minibatch_size": 8, "total_steps": 8}
+    args = script.Args(env="Pendulum", run_dir="run", eval_episodes=1, **sizes)
+    script.main(args)
+    script.main(replace(args, eval=True))
+    assert last_json(capsys.readouterr().out)["step"] == 8
+
+
 @PAIRINGS
 def test_steps_that_were_not_executed_get_no_gradient(script, flags):
     chunks = ["--env", "toy_envs:Counter", "--horizon", 3, "--replan", 2]
