@@ -32,7 +32,7 @@ from shared.run import Run
 STEPS_PER_ITERATION = 100  # optimiser steps between rows of the logs
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(CloneFlags):
     """The algorithm's settings. --demos, --env, the run folder and the hardware are inherited."""
 

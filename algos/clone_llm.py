@@ -28,7 +28,7 @@ from shared.ranks import sum_over_ranks
 from shared.run import Run, load_trained
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(ExampleFlags):
     """The algorithm's settings. --model, --data, the run folder and the hardware are inherited."""
 

@@ -36,7 +36,7 @@ from shared.pi05.robots import Pi05, Pi05Flags, Robots
 from shared.run import Run
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(Pi05Flags):
     """The algorithm's settings. --model, --seed, the run folder and the hardware are inherited."""
 

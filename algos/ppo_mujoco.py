@@ -42,7 +42,7 @@ from shared.run import Run
 from shared.vector_env import VectorEnv
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(FinetuneFlags, ControlFlags):
     """The algorithm's settings. --env, --seed, the run folder and the hardware are inherited."""
 

@@ -34,7 +34,7 @@ from shared.pixels import Frames, Observation, PixelEnvs, PixelFlags
 from shared.run import Run
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(PixelFlags):
     """The algorithm's settings. --env, --seed, the run folder and the hardware are inherited."""
 

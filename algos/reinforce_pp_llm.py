@@ -36,7 +36,7 @@ from shared.ranks import sum_over_ranks
 from shared.run import Run, load_trained
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args(LanguageFlags):
     """The algorithm's settings. --model, --env, the run folder and the hardware are inherited."""
 
