@@ -9,6 +9,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
+from shared.storage import secrets
+
 STATE = tempfile.TemporaryDirectory()  # for the receipts that runs leave
 os.environ["XDG_STATE_HOME"] = STATE.name
 
@@ -32,5 +34,6 @@ def scratch_folder(tmp_path, monkeypatch):
     """Every test runs seeded, on one thread and in a folder of its own."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    secrets.SEEN.clear()  # or one test's would be masked in another's output
     torch.set_num_threads(1)
     torch.manual_seed(0)

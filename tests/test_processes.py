@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from helpers import until
 
 from shared.errors import UserError
 from shared.processes import Child, ChildDied, Children, report_progress
@@ -136,7 +137,7 @@ def test_a_hung_child_can_be_killed_whatever_has_hit_its_guardian(blow):
         child.kill()
         with pytest.raises(ChildDied):
             child.receive(10)
-    assert not alive([pid])
+    until(lambda: not alive([pid]), seconds=10)  # it closes its pipe a moment before it is gone
 
 
 def test_a_fork_of_the_parent_does_not_keep_a_child_from_closing():

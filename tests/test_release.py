@@ -329,19 +329,24 @@ def test_a_command_keeps_its_flags_and_takes_the_documented_ones(release, module
     assert {name for name, _ in commands} == set(RELEASED_FLAGS)
     parse = tyro.cli
 
+    class Parsed(BaseException):
+        pass
+
     def parse_and_leave(target, **options):
         if inspect.isfunction(target):  # which tyro would call
             target = functools.wraps(target)(lambda *_, **__: None)
         parse(target, **options)
-        sys.exit(0)
+        raise Parsed
 
     lines = [shlex.split(flags, comments=True) for name, flags in commands if name == module]
     with mock.patch.object(tyro, "cli", side_effect=parse_and_leave) as parser:
         # --help comes first: a command that got past this parser would start for real.
-        for calls, flags in enumerate([["--help"], *lines], 1):
-            with pytest.raises(SystemExit) as exited:
+        with pytest.raises(SystemExit) as exited:
+            run_module(module, "--help")
+        assert exited.value.code == 0 and parser.called
+        for flags in lines:
+            with pytest.raises(Parsed):
                 run_module(module, *flags)
-            assert exited.value.code == 0 and parser.call_count == calls, flags
     offered = re.findall(r"--([\w-]+)", capsys.readouterr().out)
     assert set(RELEASED_FLAGS[module].split()) <= set(offered)
 
