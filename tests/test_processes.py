@@ -12,7 +12,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import until
 
 from shared.errors import UserError
 from shared.processes import Child, ChildDied, Children, report_progress
@@ -53,6 +52,13 @@ def alive(pids):
         with suppress(psutil.NoSuchProcess):
             count += psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return count
+
+
+def assert_gone_soon(pids):
+    deadline = time.monotonic() + 30
+    while alive(pids):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def dawdle(steps):
@@ -121,10 +127,7 @@ def test_a_stopped_child_ends_with_a_parent_that_is_killed():
         os.kill(pids[1], signal.SIGSTOP)
         os.kill(parent.guardian.pid, signal.SIGKILL)  # so that it cannot do the clearing up
         os.kill(run(parent, os.getpid), signal.SIGKILL)
-        deadline = time.monotonic() + 30
-        while alive(pids):
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+        assert_gone_soon(pids)
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
@@ -137,7 +140,7 @@ def test_a_hung_child_can_be_killed_whatever_has_hit_its_guardian(blow):
         child.kill()
         with pytest.raises(ChildDied):
             child.receive(10)
-    until(lambda: not alive([pid]), seconds=10)  # it closes its pipe a moment before it is gone
+    assert_gone_soon([pid])  # it closes its pipe a moment before it is gone
 
 
 def test_a_fork_of_the_parent_does_not_keep_a_child_from_closing():
