@@ -55,7 +55,7 @@ def gradient(policy):
 def test_sampler_scorer_and_plain_forward_agree_over_several_turns(tiny, kind):
     args, envs, policy = load(tiny, kind, temperature=0.6, prompts=5, micro_batch_tokens=150)
     episodes = play(args, envs, policy)
-    assert policy.packs == (kind != "lfm2")
+    assert policy.packs
     assert {len(e.rewards) for e in episodes} == {1, 2, 3}
     assert {stop for e in episodes for stop in e.stops} == {"stop", "length"}
     if kind == "qwen2_5_vl":  # in prompts and in later turns, with positions that are not 0, 1, 2
@@ -280,7 +280,7 @@ def test_a_tree_shows_each_token_exactly_its_own_history(seed, window, monkeypat
     assert len(tokens) == len(prefixes)
 
     # With equal scores and one-hot values, a token's output marks the places that it attends to.
-    with Layout(branches, None, "cpu").in_force():
+    with attention.in_force(Layout(branches, None, "cpu")):
         mask = attention.make_mask("sdpa", local_size=window)
     values = torch.eye(len(tokens))[None, None]
     queries = torch.zeros(1, 2, *values.shape[2:])

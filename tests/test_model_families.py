@@ -168,7 +168,7 @@ def gemma4():
 def test_gemma_reads_pictures_as_its_own_forward_pass_does(make, two_way, block, monkeypatch):
     monkeypatch.setattr(attention, "BLOCK", block)
     own, policy = make(), start()
-    assert policy.mode == (True, True, two_way)
+    assert policy.mode[:3] == (True, True, two_way)
     pictures = [Image.effect_noise(size, 80).convert("RGB") for size in [(30, 30), (60, 20)]]
     a, b = ({"type": "image", "image": picture} for picture in pictures)
     contents = [[a, {"type": "text", "text": "Which? " * 5}, b], [b, a], "None."]
@@ -191,7 +191,7 @@ def test_gemma_4_trains_on_pictures_and_its_saved_model_loads_again(monkeypatch)
     gemma4()
     task = [*RL, "--env-kwargs", "images=true", "--precision", "bf16"]
     trained(grpo_llm, monkeypatch, "--model", "model", *task)
-    assert start("run/model").mode == (True, True, "sliding")
+    assert start("run/model").mode[:3] == (True, True, "sliding")
 
 
 # ---- Saved models ----

@@ -51,7 +51,7 @@ def test_a_groups_long_prompt_is_computed_and_stored_once_in_chunks(tiny):
     shapes, sampler = count_tokens(policy), policy.sampler(0)
     replies = list(sampler.replies([episode_of(prompt) for _ in range(8)], 1))
     assert len(replies) == 8 and sum(x.numel() for x in shapes) == 400 and len(shapes) == 7
-    assert 400 <= sampler.cache.size <= 1.25 * 400 + 64
+    assert 400 <= sampler.cache.stores.size <= 1.25 * 400 + 64
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma2", "gpt2", "gpt_oss"])
@@ -77,7 +77,7 @@ def test_episodes_that_come_and_go_get_the_plain_forward_passs_numbers(
     for episode in done:
         expected = chosen(own_log_probs(policy, episode), episode)
         assert_close(torch.tensor(episode.log_probs), expected, atol=1e-4, rtol=0)
-    assert sampler.cache.size < 1100  # slots are used again
+    assert sampler.cache.stores.size < 1100  # slots are used again
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma2", "qwen2_5_vl"])

@@ -11,12 +11,13 @@ one, with the keys and values of every node: that is its KV cache.
 """
 
 import functools
+import itertools
 import sys
+import threading
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -30,7 +31,9 @@ from shared.language.episodes import Context
 
 BLOCK = 1024  # most tokens of one branch under one mask
 LARGE = 2**16  # queries times keys, from which padding costs more than another call
-LAYOUT: ContextVar["Layout | None"] = ContextVar("of the pass under way", default=None)
+PAGE = 32  # tokens whose keys are read together in decoding
+READERS = 8  # rows that read a shared page together
+UNSEEN = -1e30  # a score. Not -inf: a page of nothing but padding must not give NaN
 
 
 class Row:
@@ -39,6 +42,7 @@ class Row:
     def __init__(self, context: Context, end: int | None = None) -> None:
         self.tokens, self.positions = context.tokens[:end], context.positions[:end]
         self.images, self.path = context.images, array("q")
+        self.prompt = context.sampled[0] if context.sampled else len(context.tokens)  # its length
 
     def next_edge(self) -> tuple:
         """What leads to the next node. Different images have the same tokens, so they count too."""
@@ -78,14 +82,40 @@ class PrefixTree:
         return branch
 
 
+def bucket(count: int) -> int:
+    """The next power of two, from 8."""
+    return 1 << (max(count, 8) - 1).bit_length()
+
+
+class Stores:
+    """The tensors that each layer keeps, by name. Each is [size, ...], with a line for a slot."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.size = self.allocated = size
+        self.tensors: dict[nn.Module, dict[str, Tensor]] = {}
+
+    def write(self, layer: nn.Module, name: str, slots: Tensor, new: Tensor) -> Tensor:
+        kept = self.tensors.setdefault(layer, {})
+        if name not in kept:
+            kept[name] = new.new_zeros(self.size, *new.shape[1:])
+        return kept[name].index_put_((slots,), new.to(kept[name].dtype))
+
+    def grow(self) -> None:
+        """To `size`. Called before a forward pass, so that a compiled one allocates nothing."""
+        missing, self.allocated = self.size - self.allocated, self.size
+        for kept in self.tensors.values() if missing else ():
+            for name, x in kept.items():
+                kept[name] = torch.cat([x, x.new_zeros(missing, *x.shape[1:])])
+
+
 class KVCache(PrefixTree):
     """A node is a slot for keys and values. It is used again once no row leads through it."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_buckets: bool = False) -> None:
         super().__init__()
-        self.stores: dict[nn.Module, list[Tensor]] = {}  # keys and values, [slots, heads, size]
-        self.size, self.free = 0, list[int]()
+        self.stores, self.in_buckets, self.free = Stores(), in_buckets, list[int]()
         self.rows: WeakSet[Row] = WeakSet()  # a row that its owner drops leaves this set
+        self.kinds: set[Kind] = set()  # of the layers that have used it
 
     def follow(self, row: Row) -> None:
         self.rows.add(row)
@@ -95,20 +125,57 @@ class KVCache(PrefixTree):
         if not self.free:  # free the unused slots, and grow by a quarter if those are few
             used = set[int]().union(*(row.path for row in self.rows))
             self.nodes = {edge: node for edge, node in self.nodes.items() if node in used}
-            self.size = max(self.size, int(1.25 * len(used)) + 64)
-            self.free = [node for node in reversed(range(self.size)) if node not in used]
+            size = max(self.stores.size, int(1.25 * len(used)) + 64)
+            self.stores.size = bucket(size) if self.in_buckets else size
+            self.free = [node for node in reversed(range(self.stores.size)) if node not in used]
         return self.free.pop()
 
-    def store(self, layer: nn.Module, nodes: Tensor, *new: Tensor) -> list[Tensor]:
-        """Keep these nodes' keys and values. Returns all that the layer has."""
-        if layer not in self.stores:
-            self.stores[layer] = [x[:0] for x in new]
-        stores = self.stores[layer]
-        for i, x in enumerate(new):
-            if missing := self.size - len(stores[i]):
-                stores[i] = torch.cat([stores[i], x.new_zeros(missing, *x.shape[1:])])
-            stores[i][nodes] = x
-        return stores
+
+class Kind(NamedTuple):
+    """The layers of one kind attend by one plan."""
+
+    window: int
+    is_fused: bool  # or else the model's own eager attention is used
+    key_heads: int
+    sharing: int  # heads that have the same keys
+    dtype: torch.dtype
+
+
+class Pages(NamedTuple):
+    """P runs of PAGE slots, each with the tokens that read it."""
+
+    keys: Tensor  # [heads of keys, P, PAGE] in the cache, flattened over slots and heads
+    readers: Tensor  # [P, 1 or READERS] places in the model's input
+    mask: Tensor  # [P, 1, PAGE]
+
+
+class Decoding(NamedTuple):
+    """N tokens that attend to each page of their histories by itself, and merge the answers.
+
+    So no history is padded to the longest, and a group reads its prompt's pages once.
+    """
+
+    pages: list[Pages]  # those with one reader, and those that are shared
+    answers: Tensor  # [N, M]: each token's, among the answers to all readers of all pages
+    mask: Tensor  # [N, M, 1, 1]
+    outputs: Tensor  # [N] places in the model's input
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        """q is [L, heads, size], and k and v are the whole cache. Returns [N, heads, size]."""
+        # In float32, as within the fused kernels: bf16 would round large scores by whole units.
+        q = q.float() * (scale or q.shape[2] ** -0.5)
+        q = q.unflatten(1, (k.shape[1], -1)).transpose(0, 1)  # [heads of keys, L, sharing, size]
+        k, v, (heads, _, sharing, _) = k.flatten(0, 1), v.flatten(0, 1), q.shape
+        answers, totals = [], []
+        for keys, readers, mask in self.pages:
+            scores = take(q, 1, readers).flatten(2, 3) @ take(k, 0, keys).float().mT + mask
+            answer = scores.softmax(-1) @ take(v, 0, keys).float()
+            answers.append(answer.view(heads, -1, sharing, v.shape[1]))
+            totals.append(scores.logsumexp(-1).view(heads, -1, sharing, 1))
+        # A page's share of the softmax over a whole history, [heads of keys, N, M, sharing, 1].
+        shares = (take(torch.cat(totals, 1), 1, self.answers) + self.mask).softmax(2)
+        merged = (shares * take(torch.cat(answers, 1), 1, self.answers)).sum(2)
+        return merged.transpose(0, 1).flatten(1, 2).to(v.dtype)
 
 
 class Bucket(NamedTuple):
@@ -120,29 +187,96 @@ class Bucket(NamedTuple):
     outputs: Tensor  # as `queries`, but -1 at padding
 
 
+class Pass(threading.local):
+    layout: "Layout | None" = None  # of the forward pass under way on this thread
+
+
+PASS = Pass()
+
+
+@contextmanager
+def in_force(layout: "Layout | None") -> Iterator[None]:
+    before, PASS.layout = PASS.layout, layout
+    try:
+        yield
+    finally:
+        PASS.layout = before
+
+
 class Layout:
     """Which keys each token of one forward pass attends to.
 
     In the layers named by `two_way`, an `image` token also sees the rest of its picture.
+    A `static` layout is for a compiled step: all its sizes are buckets.
     """
 
     def __init__(
-        self, branches: list[Branch], cache: Any, device: Any, two_way: str = "", image: int = -1
+        self,
+        branches: list[Branch],
+        cache: KVCache | None,
+        device: Any,
+        two_way: str = "",
+        image: int = -1,
+        static: bool = False,
     ) -> None:
         self.branches, self.cache, self.device = branches, cache, device
-        self.two_way, self.image = two_way, image
+        self.two_way, self.image, self.static = two_way, image, static
+        self.schedule: Any = None  # for recurrent layers
         nodes = [node for row, start, end in branches for node in row.path[start:end]]
-        self.nodes = torch.tensor(nodes, device=device)
-        self.buckets: dict[tuple, list[Bucket]] = {}  # shared by the layers of one kind
+        self.nodes = self.tensor(nodes)
+        self.plans: dict[Kind, tuple[Decoding | None, list[Bucket]]] = {}
+        if cache:
+            cache.stores.grow()
+            for kind in cache.kinds:  # beforehand, so that a compiled step does no planning
+                self.plan(kind)
 
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
-        """For the masks that the model asks for meanwhile."""
-        token = LAYOUT.set(self)
-        try:
-            yield
-        finally:
-            LAYOUT.reset(token)
+    def tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def plan(self, kind: Kind) -> None:
+        """Each branch gets its place in the model's input. Single tokens are decoded."""
+        places = itertools.accumulate((end - start for _, start, end in self.branches), initial=0)
+        single, longer = {}, {}
+        for place, branch in zip(places, self.branches, strict=False):
+            decodes = self.cache and kind.is_fused and branch.end - branch.start == 1
+            (single if decodes else longer)[place] = branch
+        decoding = self.paged(single, kind) if single else None
+        self.plans[kind] = decoding, list(self.bucketed(longer, kind))
+        if self.cache:
+            self.cache.kinds.add(kind)
+
+    def paged(self, branches: dict[int, Branch], kind: Kind) -> Decoding:
+        readers = defaultdict(list)  # of each page, by its nodes
+        for place, (row, _, end) in branches.items():
+            first = max(end - kind.window, 0)
+            for a in range(first - first % PAGE, end, PAGE):
+                readers[row.path[max(a, first) : min(a + PAGE, end)].tobytes()].append(place)
+
+        answers: dict[int, list[int]] = {place: [] for place in branches}
+        pages, count = [], 0
+        for width, shared in [(1, False), (READERS, True)]:
+            chosen = [
+                (array("q", nodes), places[i : i + width])
+                for nodes, places in readers.items()
+                if (len(places) > 1) == shared
+                for i in range(0, len(places), width)
+            ]
+            for number, (_, places) in enumerate(chosen):
+                for answer, place in enumerate(places, count + number * width):
+                    answers[place].append(answer)
+            if length := bucket(len(chosen)) if self.static else len(chosen):
+                nodes = self.tensor(padded([nodes for nodes, _ in chosen], length, PAGE))
+                places = self.tensor(padded([places for _, places in chosen], length, width))
+                head = torch.arange(kind.key_heads, device=self.device)[:, None, None]
+                keys = nodes.clamp(min=0) * kind.key_heads + head
+                pages.append(Pages(keys, places.clamp(min=0), mask_of(nodes)[:, None]))
+                count += length * width
+        most = max(map(len, answers.values()))
+        table = self.tensor(
+            padded([*answers.values()], width=bucket(most) if self.static else most)
+        )
+        mask = mask_of(table)[..., None, None]
+        return Decoding(pages, table.clamp(min=0), mask, self.tensor([*branches]))
 
     def reach(self, window: int) -> np.ndarray:
         """How many later tokens each one sees, and last a 0 for padding."""
@@ -154,17 +288,10 @@ class Layout:
                     ahead[i] = ahead[i + 1] + 1
         return ahead
 
-    def table(self, lines: list[Any]) -> Tensor:
-        """Padded at the front with -1."""
-        padded = np.full((len(lines), max(map(len, lines))), -1)
-        for room, line in zip(padded, lines, strict=True):
-            room[-len(line) :] = line
-        return torch.tensor(padded, device=self.device)
-
-    def plan(self, window: int, is_fused: bool, sharing: int, dtype: Any) -> Iterator[Bucket]:
-        """For a layer in which `sharing` heads have the same keys."""
-        by_size, place, ahead = defaultdict(list), 0, self.reach(window)
-        for row, start, end in self.branches:
+    def bucketed(self, branches: dict[int, Branch], kind: Kind) -> Iterator[Bucket]:
+        window, is_fused, _, sharing, dtype = kind
+        by_size, ahead = defaultdict(list), self.reach(window)
+        for place, (row, start, end) in branches.items():
             # A long branch gets blank queries for its earlier tokens. Then the kernel's own causal
             # rule fits, and it needs no mask, whose size would be its length squared.
             causal = is_fused and end <= window and (start == 0 or end - start > BLOCK)
@@ -176,38 +303,53 @@ class Layout:
                 queries = [*blanks, *range(place, place + count)]
                 keys = row.path[max(start - window + 1, 0) : start + count]
                 start, place = start + count, place + count
-                # Padding or merged heads would change a prefill's rounding, and so a seed's tokens.
-                prefills = self.cache is not None and len(queries) > 1
-                size = size_class(len(queries), len(keys), pads=not (causal or prefills))
-                by_size[causal, prefills, size].append((queries, keys))
-        for (causal, prefills, _), members in by_size.items():
-            outputs = self.table([queries for queries, _ in members])
-            nodes, mask = self.table([keys for _, keys in members]), None
+                size = size_class(len(queries), len(keys), pads=not causal)
+                by_size[causal, size].append((queries, keys))
+        for (causal, _), members in by_size.items():
+            outputs = self.tensor(padded([queries for queries, _ in members], at_front=True))
+            nodes, mask = self.tensor(padded([keys for _, keys in members], at_front=True)), None
             if not causal:  # a query sees its own key, even at padding, so that no softmax is empty
                 key = torch.arange(nodes.shape[1], device=self.device)
-                own = key[-outputs.shape[1] :, None].repeat(1 if prefills else sharing, 1)
-                last = own
+                own = last = key[-outputs.shape[1] :, None].repeat(sharing, 1)
                 if ahead.any():
-                    later = torch.tensor(ahead, device=self.device)[outputs]
-                    last = own + later.repeat(1, 1 if prefills else sharing)[:, None, :, None]
+                    last = own + self.tensor(ahead)[outputs].repeat(1, sharing)[:, None, :, None]
                 seen = (key <= last) & (key > own - window) & (nodes >= 0)[:, None, None]
                 mask = torch.where(seen | (key == own), 0.0, -torch.inf).to(dtype)
             yield Bucket(outputs.clamp(min=0), nodes.clamp(min=0), mask, outputs)
 
-    def attend(self, layer: Any, window: int, kernel: Any, is_fused: bool, *qkv: Tensor) -> Tensor:
+    def attend(self, layer: Any, window: int, eager: Any, scale: Any, *qkv: Tensor) -> Tensor:
         """Queries, keys and values, each [1, heads, L, size] -> [1, L, heads, size]."""
         q, k, v = (x[0].transpose(0, 1) for x in qkv)
         if self.cache:
-            k, v = self.cache.store(layer, self.nodes, k, v)
-        sharing = q.shape[1] // k.shape[1] if is_fused else 1
-        kind = window, is_fused, sharing, q.dtype
-        if kind not in self.buckets:
-            self.buckets[kind] = list(self.plan(*kind))
+            k = self.cache.stores.write(layer, "keys", self.nodes, k)
+            v = self.cache.stores.write(layer, "values", self.nodes, v)
+        sharing = 1 if eager else q.shape[1] // k.shape[1]
+        kind = Kind(window, not eager, k.shape[1], sharing, q.dtype)
+        if kind not in self.plans:
+            self.plan(kind)
+        decoding, buckets = self.plans[kind]
+        if decoding and not buckets:
+            return decoding.attend(q, k, v, scale)[None]
         output = q.new_empty(len(q) + 1, q.shape[1], v.shape[2])  # padding goes to the last line
-        for queries, keys, mask, outputs in self.buckets[kind]:
-            answers = kernel(look_up(q, queries), look_up(k, keys), look_up(v, keys), mask)
+        if decoding:
+            output[decoding.outputs] = decoding.attend(q, k, v, scale)
+        for queries, keys, mask, outputs in buckets:
+            inputs = look_up(q, queries), look_up(k, keys), look_up(v, keys), mask
+            answers = eager(*inputs) if eager else fused(scale, *inputs)
             output[outputs] = answers.to(output.dtype)
         return output[None, :-1]
+
+
+def padded(lines: list[Any], length: int = 0, width: int = 0, at_front: bool = False) -> np.ndarray:
+    """A table that is filled up with -1. By default it is just large enough."""
+    table = np.full((length or len(lines), width or max(map(len, lines))), -1)
+    for room, line in zip(table, lines, strict=False):
+        room[slice(-len(line), None) if at_front else slice(len(line))] = line
+    return table
+
+
+def mask_of(table: Tensor) -> Tensor:
+    return torch.where(table < 0, UNSEEN, 0.0)
 
 
 def size_class(queries: int, keys: int, pads: bool) -> tuple:
@@ -217,9 +359,14 @@ def size_class(queries: int, keys: int, pads: bool) -> tuple:
     return "exactly", queries, keys
 
 
+def take(x: Tensor, axis: int, table: Tensor) -> Tensor:
+    """Indexing by a table, but faster."""
+    return x.index_select(axis, table.flatten()).unflatten(axis, table.shape)
+
+
 def look_up(x: Tensor, table: Tensor) -> Tensor:
     """[L, heads, size] at [N, K] -> [N, heads, K, size]."""
-    return x.index_select(0, table.flatten()).unflatten(0, table.shape).transpose(1, 2)
+    return take(x, 0, table).transpose(1, 2)
 
 
 def fused(scale: float | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -246,9 +393,9 @@ def attention(kind: str, layer: nn.Module, *tensors: Any, **options: Any) -> tup
     def eager(*inputs: Tensor) -> Tensor:
         return own(layer, *inputs, **options)[0]
 
-    kernel = eager if kind == "eager" else functools.partial(fused, options.get("scaling"))
     (layout, window), q, k = mask.carried, q.to(v.dtype), k.to(v.dtype)
-    return layout.attend(layer, window, kernel, kind == "sdpa", q, k, v), None
+    kernel = eager if kind == "eager" else None
+    return layout.attend(layer, window, kernel, options.get("scaling"), q, k, v), None
 
 
 def make_mask(kind: str, **options: Any) -> Any:
@@ -256,7 +403,7 @@ def make_mask(kind: str, **options: Any) -> Any:
 
     A config may name one that the model does not use.
     """
-    if not (layout := LAYOUT.get()):
+    if (layout := PASS.layout) is None:
         return transformers.AttentionMaskInterface()[kind](**options)
     mask: Any = torch.zeros(1, 1, 1, 1, device=layout.device)  # it reaches each layer untouched
     mask.carried = layout, options.get("local_size") or sys.maxsize

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shared import ranks
 from shared.errors import import_extra, require
+from shared.language.attention import PASS, in_force
 
 
 def decoder_layers(network: Any) -> list[nn.Module]:
@@ -68,11 +69,11 @@ def describe_lora(network: Any) -> str:
     )
 
 
-def narrow_frozen_weights(network: Any, precision: torch.dtype) -> None:
-    """Autocast would make the same cast again at every token: it caches only trained weights."""
+def narrow_linear_layers(network: Any, precision: torch.dtype) -> None:
+    """For LoRA, which freezes them. Autocast would make the same cast again in every pass."""
     for layer in decoder_layers(network):
         for module in layer.modules():
-            if isinstance(module, nn.Linear) and not module.weight.requires_grad:
+            if isinstance(module, nn.Linear):
                 module.to(precision)
 
 
@@ -87,7 +88,9 @@ def checkpoint_activations(network: Any) -> None:
 def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    contexts = nullcontext(), in_force(PASS.layout)  # for now, and for the backward pass
+    once = functools.partial(forward, **kwargs)
+    return checkpoint(once, *args, use_reentrant=False, context_fn=lambda: contexts)
 
 
 def shard(model: Any, device: torch.device) -> None:
@@ -107,22 +110,24 @@ def shard(model: Any, device: torch.device) -> None:
 
 @contextmanager
 def computing_in_float32(network: nn.Module) -> Iterator[None]:
-    """Each module has float32 weights only while it computes."""
+    """Each decoder layer, and each module outside them, is float32 only while it computes."""
     narrow: dict[Tensor, Tensor] = {}
+    layers = set(decoder_layers(network))  # whole, since a mixer reads its children's weights
+    inside = {module for layer in layers for module in layer.modules()} - layers
 
     def widen(module: nn.Module, inputs: tuple) -> tuple:
-        for weight in module.parameters(recurse=False):
+        for weight in module.parameters(recurse=module in layers):
             narrow[weight], weight.data = weight.data, weight.data.float()
         return tuple(
             x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs
         )
 
     def restore(module: nn.Module, *_: object) -> None:
-        for weight in module.parameters(recurse=False):
+        for weight in module.parameters(recurse=module in layers):
             weight.data = narrow.pop(weight, weight.data)
 
     with ExitStack() as stack:
-        for module in network.modules():
+        for module in set(network.modules()) - inside:
             stack.enter_context(module.register_forward_pre_hook(widen))
             stack.enter_context(module.register_forward_hook(restore, always_call=True))
         yield

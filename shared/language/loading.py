@@ -64,6 +64,8 @@ class ModelFlags(RunFlags):
     """Of the compute; weights stay float32. auto is bf16 on a GPU that has it."""
     micro_batch_tokens: Adjustable[Count] = 1024
     """Tokens in one forward pass. Changes memory and speed, never the gradient."""
+    compile: Adjustable[bool] = False
+    """Run the built-in sampler's decoding step through torch.compile, with CUDA graphs on a GPU."""
     sampler: Adjustable[Literal["builtin", "vllm"]] = "builtin"
     """Who samples: this process, or the `vllm serve` processes at --sampler-urls."""
     sampler_urls: Adjustable[list[str]] = field(default_factory=list)

@@ -1,7 +1,6 @@
 """A transformers model behind the few calls that sampling and scoring share."""
 
 import itertools
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +8,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shared.errors import require
-from shared.language import attention
+from shared.language import attention, linear, recurrent
 from shared.language.attention import Branch, Layout, PrefixTree, Row
 from shared.language.episodes import Episode, Segment
 
 LOGITS_PER_CHUNK = 2**25  # 134 MB in float32
-ON_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-LEAST_WEIGHTS = 100_000  # of a FastLinear: below that, converting costs more than it saves
 
 
 class Mode(NamedTuple):
@@ -24,6 +21,7 @@ class Mode(NamedTuple):
     packs: bool  # whether episodes can share a row
     sees_images: bool = False
     two_way: str = ""  # the layers in which a picture's tokens all see each other: all or sliding
+    resumes: bool = True  # see recurrent.can_resume
 
 
 class LanguageModel(nn.Module):
@@ -33,16 +31,14 @@ class LanguageModel(nn.Module):
         self.temperature, self.precision = temperature, precision
         self.config = network.config.get_text_config()
         self.rope_index = getattr(network.base_model, "get_rope_index", None)  # Qwen-VL has one
-        self.packs, self.sees_images, self.two_way = mode
+        self.packs, self.sees_images, self.two_way, self.resumes = mode
         self.heads = nn.ModuleDict()  # a script's own, each from [S, H] to [S, any width]
         # A sampled placeholder would be read as part of an image, so its probability is zero.
         ids = [getattr(network.config, f"{x}_token_id", None) for x in ("image", "video", "audio")]
         self.placeholders = [i for i in ids if i is not None and i < self.config.vocab_size]
         attention.install(network, ours=self.packs)
-        if ON_AMD and torch.backends.mkldnn.is_available():
-            for layer in network.modules():
-                if type(layer) is nn.Linear and layer.weight.numel() >= LEAST_WEIGHTS:
-                    layer.__class__ = FastLinear
+        self.is_recurrent = self.packs and recurrent.install(network)
+        linear.install(network)
 
     @property
     def device(self) -> torch.device:
@@ -66,32 +62,46 @@ class LanguageModel(nn.Module):
             segment.positions = [(t, h, w) for t, h, w in positions[:, 0].T.tolist()]
         return segment
 
-    def read(self, branches: list[Branch], cache: Any = None) -> Tensor:
-        """One forward pass without the output layer. Returns the branches' hidden states, [L, H].
+    def lay_out(
+        self, branches: list[Branch], cache: Any = None, states: Any = None, static: bool = False
+    ) -> Layout | None:
+        """For `read`. A sampler gives its KVCache and its StateCache."""
+        if not self.packs:
+            return None
+        pictures = (self.two_way, self.placeholders[0]) if self.two_way and not static else ("", -1)
+        layout = Layout(branches, cache, self.device, *pictures, static)
+        if self.is_recurrent:
+            if states:
+                pieces = states.pieces(branches)
+            else:
+                pieces = recurrent.pieces_of_tree(branches, self.resumes)
+            length = len(layout.nodes)
+            layout.schedule = recurrent.Schedule(pieces, length, self.resumes, self.device, states)
+        return layout
 
-        A model that `packs` takes a KVCache. Any other takes one branch, and transformers' cache.
-        """
+    def inputs(self, branches: list[Branch]) -> dict[str, Any]:
+        """For `read`: the branches, one after another in a single row."""
         tokens, positions, images = [], [], []
         for row, start, end in branches:
             tokens += row.tokens[start:end]
             positions += row.positions[start:end]
             images += [pixels for i, pixels in row.images.items() if start <= i < end]
-        axes = self.tensor([positions]).permute(2, 0, 1)
-        inputs: dict[str, Any] = {"use_cache": False, **join_images(images, self.device)}
-        ids, laid_out = self.tensor([tokens]), ExitStack()
-        if self.packs:
-            pictures = (self.two_way, self.placeholders[0]) if images and self.two_way else ()
-            laid_out.enter_context(Layout(branches, cache, self.device, *pictures).in_force())
-            # Without this, transformers would read the positions back, to look for packed rows.
+        ids, axes = self.tensor([tokens]), self.tensor([positions]).permute(2, 0, 1).contiguous()
+        inputs = {"input_ids": ids, "position_ids": axes if self.rope_index else axes[0].clone()}
+        if self.packs:  # or else transformers would read the positions back, to find packed rows
             inputs["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)
-        elif cache is not None:
-            inputs |= {"use_cache": True, "cache": cache}
-        with laid_out, self.autocast():
-            return self.network.base_model(
-                input_ids=ids,
-                position_ids=axes if self.rope_index else axes[0],
-                **inputs,
-            ).last_hidden_state[0]
+        return inputs | join_images(images, self.device)
+
+    def read(self, inputs: dict[str, Any], layout: Layout | None, own_cache: Any = None) -> Tensor:
+        """One forward pass without the output layer. Returns the hidden states, [L, H].
+
+        A model that `packs` takes a layout. Any other takes one branch, and transformers' cache.
+        """
+        cache = (
+            {"use_cache": False} if own_cache is None else {"use_cache": True, "cache": own_cache}
+        )
+        with attention.in_force(layout), self.autocast():
+            return self.network.base_model(**inputs, **cache).last_hidden_state[0]
 
     def next_token_log_probs(self, hidden: Tensor) -> Tensor:
         """[..., H] -> [..., V]: the one distribution that is both sampled from and trained."""
@@ -120,11 +130,14 @@ class LanguageModel(nn.Module):
         if len(hidden) <= size:
             return self.pick(hidden, rows, tokens, entropy)
         scores = torch.zeros(2, len(tokens), device=self.device)
-        for number, chunk in enumerate(hidden.split(size)):
-            # Recomputed in the backward pass, so one chunk's logits exist at a time.
-            here = rows // size == number
-            arguments = (chunk, rows[here] % size, tokens[here], entropy)
-            scores[:, here] = checkpoint(self.pick, *arguments, use_reentrant=False)
+        for end in reversed(range(len(hidden), 0, -size)):  # the last chunk is a full one
+            start = max(end - size, 0)
+            here = (start <= rows) & (rows < end)
+            arguments = (hidden[start:end], rows[here] - start, tokens[here], entropy)
+            if end == len(hidden):  # the backward pass begins with it
+                scores[:, here] = self.pick(*arguments)
+            else:  # recomputed in the backward pass, so one chunk's logits exist at a time
+                scores[:, here] = checkpoint(self.pick, *arguments, use_reentrant=False)
         return scores
 
     def forward(self, episodes: tuple[Episode, ...], entropy: bool = False) -> Tensor:
@@ -140,22 +153,11 @@ class LanguageModel(nn.Module):
             sources += [row.path[i - 1] for i in context.sampled]
             tokens += [context.tokens[i] for i in context.sampled]
         places, rows = self.tensor(sources).unique(return_inverse=True)  # a shared prefix, once
-        hidden = self.read(branches)[places]
+        hidden = self.read(self.inputs(branches), self.lay_out(branches))[places]
         scores = self.token_scores(hidden, rows, self.tensor(tokens), entropy)
         with self.autocast():
             extra = [head(hidden).float().reshape(len(hidden), -1) for head in self.heads.values()]
         return torch.cat([scores, *(outputs[rows].T for outputs in extra)])
-
-
-class FastLinear(nn.Linear):
-    """Multiplies through oneDNN. On AMD's CPUs, PyTorch's default, MKL, is half as fast."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        # Not in training: autograd would keep the converted copies, for a third more memory.
-        if x.device.type == "cpu" and in_float32 and not torch.is_grad_enabled():
-            return super().forward(x.to_mkldnn()).to_dense()
-        return super().forward(x)
 
 
 def join_images(images: list[dict[str, Tensor]], device: torch.device) -> dict[str, Tensor]:
@@ -171,10 +173,12 @@ def join_images(images: list[dict[str, Tensor]], device: torch.device) -> dict[s
     return joined
 
 
-def split_by_tokens(episodes: list[Episode], rows: list[int], budget: int) -> list[list[int]]:
+def split_by_tokens(
+    episodes: list[Episode], rows: list[int], budget: int, least: int = 0
+) -> list[list[int]]:
     """Cut `rows` into runs whose trees hold at most `budget` tokens, or a single episode.
 
-    Episodes with the same prompt stay in one run if they fit.
+    Each episode counts as at `least` so many. A prompt's episodes stay in one run if they fit.
     """
 
     def prompt(row: int) -> list[int]:
@@ -185,7 +189,7 @@ def split_by_tokens(episodes: list[Episode], rows: list[int], budget: int) -> li
         tree = PrefixTree()
         for context in (context for row in run for context in episodes[row].contexts):
             tree.add(Row(context))
-        return len(tree.nodes) <= budget
+        return max(len(tree.nodes), least * len(run)) <= budget
 
     runs: list[list[int]] = [[]]
     for _, members in itertools.groupby(rows, prompt):

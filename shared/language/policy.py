@@ -26,6 +26,7 @@ from shared.storage.checkpoints import BEST, best_score, load_checkpoint, peek, 
 LARGE = 250_000_000  # trained parameters, from which ranks save their own shards
 MAX_MISMATCHES = 3  # iterations in a row, since one rare token can throw a single estimate off
 PREFILL_FACTOR = 4  # a prefill keeps no activations, so it takes this many --micro-batch-tokens
+STATE_TOKENS = 16  # what an episode takes at the least, in a model that keeps a state for it
 
 
 class Policy(RunPart):
@@ -48,12 +49,22 @@ class Policy(RunPart):
         self.start = StartingModel(args.model, args.lora_rank, chat, saved)
         self.servers = self.connect() if args.sampler == "vllm" or args.sampler_urls else None
         network, sharded = self.start.load(self.start.dtype), ranks.world_size() > 1
-        with large_models.computing_in_float32(network) if sharded else nullcontext():
+        narrows = args.lora_rank and self.precision != torch.float32 and not sharded
+        if narrows:  # before it goes to a GPU, where it might not fit in float32
+            large_models.narrow_linear_layers(network, self.precision)
+        with large_models.computing_in_float32(network) if sharded or narrows else nullcontext():
             self.mode = probe(network if sharded else network.to(device), chat)
         self.packs = self.mode.packs
         if not self.packs:
             say(f"{type(network).__name__} cannot share a batch: episodes run one at a time.")
         self.model = self.sampling_model = self.wrap(network)
+        self.compiles = args.compile and not self.servers
+        self.compiled_sampler: TokenSampler | None = None
+        is_fused = self.model.config._attn_implementation != "tree_eager"
+        require(
+            not self.compiles or (self.packs and is_fused),
+            f"--compile does not support the attention of {type(network).__name__}. Leave it out.",
+        )
 
         self.heads, self.widths = self.model.heads, {"log_prob": 1, "entropy": 1}
         hidden = torch.zeros(2, network.get_output_embeddings().weight.shape[1], device=device)
@@ -68,13 +79,8 @@ class Policy(RunPart):
             large_models.checkpoint_activations(network)
         if sharded:
             large_models.shard(self.model, device)
-        elif self.lora:
-            large_models.narrow_frozen_weights(network, self.precision)
 
-        # Ranks sample from whole copies, so that none waits for another. In bf16, a copy also
-        # saves casting every weight again at every token.
-        casts = self.precision != torch.float32 and not self.lora
-        if not self.servers and (casts or sharded):
+        if sharded and not self.servers:  # whole copies, so that no rank waits for another
             self.sampling_model, self.lora = self.frozen_copy()
         chat.place = self.sampling_model.place
         # With new adapters, the reference is the same model with those switched off.
@@ -99,7 +105,7 @@ class Policy(RunPart):
         return LanguageModel(network, self.args.temperature, self.precision, self.mode)
 
     def frozen_copy(self) -> tuple[LanguageModel, Any]:
-        """With peft's handle. Its adapters stay unmerged, since bf16 would round them away."""
+        """With peft's handle. Its adapters stay apart, so that they can be switched off."""
         network, lora = self.start.fresh_copy(self.precision)
         return self.wrap(network.requires_grad_(False).to(self.device)), lora
 
@@ -118,9 +124,14 @@ class Policy(RunPart):
             return self.servers
         generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
         budget = PREFILL_FACTOR * self.args.micro_batch_tokens
-        sampler = TokenSampler(self.sampling_model, self.chat, generator, budget)
-        if self.sampling_model is not self.model:
-            sampler.load_weights((name, ranks.whole(p)) for name, p in self.backbone.items())
+        kept, sharded = self.compiled_sampler, self.sampling_model is not self.model
+        sampler = kept or TokenSampler(self.sampling_model, self.chat, None, budget, self.compiles)
+        if kept or sharded:
+            weights = self.backbone.items() if sharded else ()
+            sampler.load_weights((name, ranks.whole(weight)) for name, weight in weights)
+        if self.compiles:  # its CUDA graphs are tied to its memory
+            self.compiled_sampler = sampler
+        sampler.generator = generator
         return sampler
 
     # ---- Scoring the sampled tokens ----
@@ -131,7 +142,7 @@ class Policy(RunPart):
         Sharded ranks must make the same number of forward passes, so one may be empty.
         """
         budget = self.args.micro_batch_tokens if self.packs else 0
-        pieces = split_by_tokens(episodes, rows, budget)
+        pieces = split_by_tokens(episodes, rows, budget, STATE_TOKENS * self.model.is_recurrent)
         while len(pieces) % ranks.world_size():
             pieces.append([])
         yield from pieces[ranks.rank() :: ranks.world_size()]

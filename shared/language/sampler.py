@@ -15,14 +15,20 @@ from PIL import Image
 from torch import Tensor
 
 from shared.errors import UserError, describe, require, say
-from shared.language.attention import Branch, KVCache, Row
+from shared.hardware import compiled
+from shared.language import recurrent
+from shared.language.attention import Branch, KVCache, Row, Stores, bucket
 from shared.language.chat import TEXT_OUTPUTS, Chat
 from shared.language.episodes import Episode, Reply
+from shared.language.linear import SamplingView
 from shared.language.model import LanguageModel, Mode
 from shared.text_envs.messages import images_of, tidy
 
 STEPS_BETWEEN_LOOKS = 4  # at the environments, whose answers may be waiting to join
 TRIAL_TOKENS = 2  # of a trial's reply: one after the prefill, and one from the cache
+# The layer_types that can share a batch. Others, such as sparse attention, have rules of their own.
+ATTENTION_KINDS = {"full_attention", "sliding_attention", "mlp", "moe", "dummy"}
+RECURRENT_KINDS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 
 
 def sample_tokens(log_probs: Tensor, generator: torch.Generator) -> Tensor:
@@ -63,21 +69,33 @@ class TokenSampler(BaseSampler):
     """
 
     def __init__(
-        self, model: LanguageModel, chat: Chat, generator: torch.Generator | None, budget: int
+        self,
+        model: LanguageModel,
+        chat: Chat,
+        generator: torch.Generator | None,
+        budget: int,
+        compile: bool = False,
     ) -> None:
         """`budget` is the most tokens that one forward pass prefills."""
-        self.model, self.chat, self.generator, self.budget = model, chat, generator, budget
-        self.cache = KVCache()
-        self.own_cache: Any = None  # takes its place for a model that cannot share a batch
+        self.source, self.chat, self.generator, self.budget = model, chat, generator, budget
+        self.model = self.prepare(model)
+        self.compiled = CompiledStep(self.model) if compile else None
+        self.cache, self.states = KVCache(in_buckets=compile), recurrent.StateCache()
+        self.own_cache: Any = None  # takes their place for a model that cannot share a batch
         self.rows: WeakKeyDictionary[Episode, Row] = WeakKeyDictionary()  # also between turns
         self.under_way: dict[Episode, Reply] = {}
 
+    def prepare(self, model: LanguageModel) -> LanguageModel:
+        self.view = SamplingView(model)
+        return self.view.model
+
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.cache, self.under_way = KVCache(), {}
-        self.rows.clear()
         for name, values in weights:
-            self.model.network.get_parameter(name).copy_(values)
+            self.source.network.get_parameter(name).copy_(values)
+        self.view.refresh()
+        for stale in (self.under_way, self.rows, self.cache.nodes, self.states.slots):
+            stale.clear()
 
     def next_replies(
         self, episodes: list[Episode], max_tokens: int
@@ -138,17 +156,32 @@ class TokenSampler(BaseSampler):
 
     def read(self, rows: list[Row]) -> Tensor:
         """Compute what the cache lacks of each row. Returns their last hidden states, [N, H]."""
+        if self.model.is_recurrent:
+            self.states.keep(self.cache.rows)
         branches: dict[int, Branch] = {}  # by their last node, which equal rows share
         for row in rows:
             _, start, end = self.cache.add(row)
             # The cache holds no hidden states, so a last token is computed even if it is there.
-            branches.setdefault(row.path[-1], Branch(row, min(start, end - 1), end))
-        last: dict[int, Tensor] = {}
+            start = self.states.begin(row) if self.model.is_recurrent else min(start, end - 1)
+            branches.setdefault(row.path[-1], Branch(row, start, end))
+        hidden, places = [], dict[int, int]()
         for batch in self.passes(branches.values()):
             ends = itertools.accumulate(end - start for _, start, end in batch)
-            hidden = self.model.read(batch, self.cache)[self.model.tensor([i - 1 for i in ends])]
-            last |= zip([row.path[end - 1] for row, _, end in batch], hidden, strict=True)
-        return torch.stack([last[row.path[-1]] for row in rows])
+            places |= zip(
+                [row.path[end - 1] for row, _, end in batch], itertools.count(sum(map(len, hidden)))
+            )
+            hidden.append(self.forward(batch)[self.model.tensor([i - 1 for i in ends])])
+        return torch.cat(hidden)[self.model.tensor([places[row.path[-1]] for row in rows])]
+
+    def forward(self, batch: list[Branch]) -> Tensor:
+        """One pass, [L, H]. The first makes the caches' tensors, and so is never compiled."""
+        decodes = all(end - start == 1 and start not in row.images for row, start, end in batch)
+        if self.compiled and decodes and (self.cache.stores.tensors or self.states.tensors):
+            batch = batch + batch[-1:] * (bucket(len(batch)) - len(batch))
+            layout = self.model.lay_out(batch, self.cache, self.states, static=True)
+            return self.compiled(self.model.inputs(batch), layout, self.cache.stores, self.states)
+        layout = self.model.lay_out(batch, self.cache, self.states)
+        return self.model.read(self.model.inputs(batch), layout)
 
     def passes(self, branches: Iterable[Branch]) -> Iterator[list[Branch]]:
         """Share them out among forward passes. A long one is prefilled in chunks."""
@@ -174,7 +207,38 @@ class TokenSampler(BaseSampler):
         start = len(row.tokens) - 1
         if self.own_cache is None:
             start, self.own_cache = 0, transformers.DynamicCache(config=self.model.network.config)
-        return self.model.read([Branch(row, start, len(row.tokens))], self.own_cache)[-1:]
+        inputs = self.model.inputs([Branch(row, start, len(row.tokens))])
+        return self.model.read(inputs, None, self.own_cache)[-1:]
+
+
+class CompiledStep:
+    """A decoding step under --compile. Its sizes are left open, so it is compiled once.
+
+    On a GPU, a CUDA graph is recorded for each combination of sizes, which are all buckets.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.read = compiled(model.read, model.device)
+
+    def __call__(self, inputs: dict[str, Tensor], layout: Any, *caches: Stores) -> Tensor:
+        open_size = torch._dynamo.maybe_mark_dynamic
+        for x in inputs.values():
+            open_size(x, x.ndim - 1)
+        by_row = [layout.nodes]
+        for decoding, _ in layout.plans.values():
+            for x in (decoding.answers, decoding.mask):
+                open_size(x, [0, 1])
+            for keys, readers, mask in decoding.pages:
+                open_size(keys, 1)
+                by_row += [readers, mask]
+        if layout.schedule:
+            by_row += [layout.schedule.order, *layout.schedule.calls[0]]
+        kept = [x for cache in caches for layer in cache.tensors.values() for x in layer.values()]
+        for x in by_row + kept:
+            open_size(x, 0)
+        for x in kept:  # or else a graph would copy them, and could not write to them
+            torch._dynamo.mark_static_address(x, guard=False)
+        return self.read(inputs, layout)
 
 
 # ---- Finding out by trial how a model has to be run ----
@@ -184,6 +248,9 @@ class Trial(TokenSampler):
     """Says one token over and over. Its log-probability is low, and so shows any difference."""
 
     token: int
+
+    def prepare(self, model: LanguageModel) -> LanguageModel:
+        return model  # a float32 copy of its weights might not fit
 
     def draw(self, hidden: Tensor) -> Iterator[tuple[int, float]]:
         log_probs = self.model.next_token_log_probs(hidden)[:, self.token]
@@ -229,6 +296,7 @@ def first_right(network: Any, chat: Chat, contents: list[Any], modes: list[Mode]
         try:
             if expected is None:
                 expected = torch.cat([own_log_probs(network, chat, x, token) for x in prompts])
+            mode = mode._replace(resumes=not mode.packs or recurrent.can_resume(network))
             model = LanguageModel(network, 1.0, torch.float32, mode)
             if (our_log_probs(model, chat, prompts, token) - expected).abs().max() < 2e-3:
                 return mode
@@ -244,9 +312,10 @@ def probe(network: Any, chat: Chat) -> Mode:
     chat = copy.copy(chat)
     chat.stop_ids, chat.max_context = set(), sys.maxsize  # nothing cuts a trial short
     kinds = set(getattr(network.config.get_text_config(), "layer_types", None) or ())
-    # Recurrent and convolutional layers ignore attention masks, so episodes cannot share a row.
-    packing = [Mode(packs=True)] if kinds <= {"full_attention", "sliding_attention"} else []
-    mode = first_right(network, chat, ["One two three four.", "Five?"], [*packing, Mode(False)])
+    modes = [Mode(packs=False)]
+    if kinds <= ATTENTION_KINDS | (RECURRENT_KINDS if recurrent.mixers(network) else set()):
+        modes.insert(0, Mode(packs=True))
+    mode = first_right(network, chat, ["One two three four.", "Five?"], modes)
     if mode is None:
         raise UserError(
             f"{type(network).__name__} computes its logits in a way that is not supported.\n"
@@ -254,5 +323,5 @@ def probe(network: Any, chat: Chat) -> Mode:
         )
     image = [{"type": "image", "image": Image.radial_gradient("L").resize((112, 112))}]
     ways = ("", "all", "sliding") if mode.packs else ("",)
-    seeing = [Mode(mode.packs, True, way) for way in ways if chat.vision]
+    seeing = [mode._replace(sees_images=True, two_way=way) for way in ways if chat.vision]
     return first_right(network, chat, [image], seeing) or mode
