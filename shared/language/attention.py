@@ -221,6 +221,7 @@ class Layout:
     ) -> None:
         self.branches, self.cache, self.device = branches, cache, device
         self.two_way, self.image, self.static = two_way, image, static
+        self.latest: dict[int, tuple[Tensor, Tensor]] = {}  # cached keys and values, by window
         self.schedule: Any = None  # for recurrent layers
         nodes = [node for row, start, end in branches for node in row.path[start:end]]
         self.nodes = self.tensor(nodes)
@@ -319,10 +320,13 @@ class Layout:
 
     def attend(self, layer: Any, window: int, eager: Any, scale: Any, *qkv: Tensor) -> Tensor:
         """Queries, keys and values, each [1, heads, L, size] -> [1, L, heads, size]."""
-        q, k, v = (x[0].transpose(0, 1) for x in qkv)
-        if self.cache:
+        q, k, v = (x[0].transpose(0, 1).to(qkv[2].dtype) for x in qkv)
+        if self.cache and getattr(layer, "is_kv_shared_layer", False):  # Gemma's later layers
+            k, v = self.latest[window]
+        elif self.cache:
             k = self.cache.stores.write(layer, "keys", self.nodes, k)
             v = self.cache.stores.write(layer, "values", self.nodes, v)
+            self.latest[window] = k, v
         sharing = 1 if eager else q.shape[1] // k.shape[1]
         kind = Kind(window, not eager, k.shape[1], sharing, q.dtype)
         if kind not in self.plans:
@@ -382,32 +386,30 @@ def fused(scale: float | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | N
 
 
 def attention(kind: str, layer: nn.Module, *tensors: Any, **options: Any) -> tuple[Tensor, Any]:
-    """The model's own `kind` of attention, unless the pass's mask carries a Layout."""
+    """The model's own `kind` of attention, unless the pass has a Layout and the mask is ours."""
     q, k, v, mask = tensors if len(tensors) == 4 else (*tensors, options.pop("attention_mask"))
     own = transformers.AttentionInterface()["sdpa"]
     if kind == "eager":  # as with attention sinks, which the fused kernels lack
         own = sys.modules[type(layer).__module__].eager_attention_forward
-    if not hasattr(mask, "carried"):
+    if PASS.layout is None or mask is None or mask.numel():
         return own(layer, q, k, v, mask, **options)
 
     def eager(*inputs: Tensor) -> Tensor:
         return own(layer, *inputs, **options)[0]
 
-    (layout, window), q, k = mask.carried, q.to(v.dtype), k.to(v.dtype)
-    kernel = eager if kind == "eager" else None
-    return layout.attend(layer, window, kernel, options.get("scaling"), q, k, v), None
+    window, kernel = mask.shape[3] or sys.maxsize, eager if kind == "eager" else None
+    output = PASS.layout.attend(layer, window, kernel, options.get("scaling"), q, k, v)
+    return output.contiguous(), None
 
 
 def make_mask(kind: str, **options: Any) -> Any:
     """The model asks for each kind of layer's mask, and so tells us its real window.
 
-    A config may name one that the model does not use.
+    A config may name one that the model does not use. Our mask is empty, and as wide as the window.
     """
-    if (layout := PASS.layout) is None:
+    if PASS.layout is None:
         return transformers.AttentionMaskInterface()[kind](**options)
-    mask: Any = torch.zeros(1, 1, 1, 1, device=layout.device)  # it reaches each layer untouched
-    mask.carried = layout, options.get("local_size") or sys.maxsize
-    return mask
+    return torch.empty(0, 1, 1, options.get("local_size") or 0, device=PASS.layout.device)
 
 
 def install(network: Any, ours: bool) -> None:
