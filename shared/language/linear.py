@@ -24,7 +24,14 @@ PACKED_FOR_ROWS = 32  # a hint: packed weights serve any number
 
 def onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias."""
+    if torch.compiler.is_compiling():
+        return opaque_onednn(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+# torch.compile would take packed weights for constants, so it must not look inside.
+opaque_onednn = torch.library.custom_op("plainrl::onednn", onednn, mutates_args=())
+opaque_onednn.register_fake(lambda x, weight, bias=None: x.new_empty(*x.shape[:-1], len(weight)))
 
 
 def suits_onednn(weight: Tensor) -> bool:

@@ -60,9 +60,10 @@ class Policy(RunPart):
         self.model = self.sampling_model = self.wrap(network)
         self.compiles = args.compile and not self.servers
         self.compiled_sampler: TokenSampler | None = None
-        is_fused = self.model.config._attn_implementation != "tree_eager"
+        attends = set(getattr(self.model.config, "layer_types", None) or ()) != {"linear_attention"}
+        is_eager = attends and self.model.config._attn_implementation == "tree_eager"
         require(
-            not self.compiles or (self.packs and is_fused),
+            not self.compiles or (self.packs and not is_eager),
             f"--compile does not support the attention of {type(network).__name__}. Leave it out.",
         )
 
