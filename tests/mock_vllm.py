@@ -1,7 +1,8 @@
 """A stand-in for `vllm serve` on loopback, which samples a tiny model with transformers.
 
 Its answers are the real server's, as vllm_responses.json recorded them, with the values replaced.
-It refuses a path or a field that is not in those recorded requests.
+It refuses a path or a field that is not in those recorded requests. The 503 while it is paused and
+the 404 for an unknown adapter follow the source of vLLM 0.36.
 """
 
 import base64
@@ -23,6 +24,10 @@ FOR_IMAGES = {"content_parts", "return_token_ids", "logit_bias"}  # read in its 
 LOADING = threading.Lock()  # transformers patches its classes while it loads a model
 
 
+class Refusal(Exception):
+    """Its arguments are the status and the words to answer with."""
+
+
 class MockVllm(ThreadingHTTPServer):
     request_queue_size = 128
 
@@ -36,6 +41,7 @@ class MockVllm(ThreadingHTTPServer):
         )
         self.url, self.chat = f"http://127.0.0.1:{self.server_port}", Chat(model, {}, None)
         self.lock, self.replies, self.before_reply = threading.Lock(), 0, lambda: None
+        self.calls, self.before_call, self.alter = [], lambda path: None, lambda choice: None
         self.restart()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -45,16 +51,33 @@ class MockVllm(ThreadingHTTPServer):
 
     def restart(self):
         self.network, self.version, self.adapters = self.load(self.model), "default", {}
+        self.paused, self.while_paused = False, 0
+
+    def adapter(self, name):
+        if name not in self.adapters:
+            raise Refusal(404, f"The model `{name}` does not exist.")
+        return self.adapters[name]
 
     def answer(self, path, body):
         assert self.dev_mode or path == "/v1/models"
         assert (body or {}).keys() - FOR_IMAGES == (RECORDED[path]["request"] or {}).keys()
         response = copy.deepcopy(RECORDED[path]["response"])
+        self.calls.append(path)
+        self.before_call(path)
         if path == "/inference/v1/generate":
             self.before_reply()
+            if self.paused:
+                self.while_paused += 1
+                raise Refusal(503, "Generation is paused.")
         with self.lock:
             if path == "/v1/models":
-                response["data"][0] |= {"id": self.name, "root": self.name}
+                base, adapter = response["data"]
+                response["data"] = [base | {"id": self.name, "root": self.model}]
+                response["data"] += [adapter | {"id": x, "root": x} for x in self.adapters]
+            elif path == "/weight_info":
+                response["weight_version"] = self.version
+            elif path in ("/pause?mode=wait", "/resume"):
+                self.paused = path != "/resume"
             elif path == "/update_weight_version":
                 self.version = body["new_version"]
             elif path == "/collective_rpc":
@@ -65,6 +88,7 @@ class MockVllm(ThreadingHTTPServer):
                 adapted = PeftModel.from_pretrained(copy.deepcopy(self.network), body["lora_path"])
                 self.adapters[body["lora_name"]] = adapted.merge_and_unload()
             elif path == "/v1/unload_lora_adapter":
+                self.adapter(body["lora_name"])
                 del self.adapters[body["lora_name"]]
             elif path == "/inference/v1/generate":
                 self.generate(body, response)
@@ -72,7 +96,7 @@ class MockVllm(ThreadingHTTPServer):
 
     @torch.no_grad()
     def generate(self, body, response):
-        network = self.network if body["model"] == self.name else self.adapters[body["model"]]
+        network = self.network if body["model"] == self.name else self.adapter(body["model"])
         settings, tokens, pixels = body["sampling_params"], body["token_ids"], {}
         assert (
             settings.keys() - FOR_IMAGES
@@ -102,6 +126,7 @@ class MockVllm(ThreadingHTTPServer):
         choice["logprobs"]["content"] = [
             choice["logprobs"]["content"][0] | {"logprob": x} for x in scores
         ]
+        self.alter(choice)
         self.replies += 1
 
 
@@ -110,6 +135,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         try:
             status, answer = 200, self.server.answer(self.path, body)
+        except Refusal as refusal:
+            status, answer = refusal.args[0], {"error": {"message": refusal.args[1]}}
         except (AssertionError, KeyError) as error:
             status, answer = 404, {"error": repr(error)}
         self.send_response(status)

@@ -1,14 +1,17 @@
 """`--sampler vllm`, against a mock of the server."""
 
 import base64
+import itertools
 import random
+import shutil
+import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import checkpoint, free_port, last_json, load_language, rows, run_main
-from mock_vllm import Handler, MockVllm
+from mock_vllm import Handler, MockVllm, Refusal
 from test_distributed import torchrun
 from torch.testing import assert_close
 
@@ -16,7 +19,11 @@ from algos import grpo_llm as grpo
 from algos import ppo_llm, reinforce_pp_llm
 from shared.errors import UserError
 from shared.language import vllm
+from shared.language.episodes import Episode, Segment
 from shared.language.loading import load_network
+
+GENERATE, PAUSE = "/inference/v1/generate", "/pause?mode=wait"
+LORA = pytest.mark.parametrize("lora_rank", [None, 2])
 
 
 @pytest.fixture
@@ -173,6 +180,186 @@ def test_a_wrong_server_is_refused_at_the_start(serve, tiny):
     ]:
         with pytest.raises(UserError, match=message):
             run_main(grpo, *flags_for(serve(**options), model=ours), *more)
+
+
+def policy_on(server, **settings):
+    settings = {"sampler": "vllm", "sampler_urls": [server.url], "sampler_timeout": 20} | settings
+    return load_language(grpo, settings.pop("model", server.model), **settings)[2]
+
+
+def replies(sampler, count=4):
+    episodes = [Episode() for _ in range(count)]
+    for episode in episodes:
+        episode.add_segment(Segment([1, 2, 3]))
+    return [reply for _, reply in sampler.replies(episodes, 4)]
+
+
+def refuse(server, where, status, times=10**9):
+    left = iter(range(times))
+
+    def before_call(path):
+        if path == where and next(left, None) is not None:
+            raise Refusal(status, "its own words")
+
+    server.before_call = before_call
+
+
+def move(policy):
+    for weight in policy.parameters():
+        weight.data += 0.01
+
+
+@LORA
+def test_a_paused_server_is_waited_for_within_the_timeout(serve, lora_rank):
+    server = serve()
+    sampler = policy_on(server, lora_rank=lora_rank).sampler(0)
+    server.paused, server.calls = True, []
+    threading.Timer(0.5, setattr, (server, "paused", False)).start()
+    assert len(replies(sampler)) == 4 < len(server.calls)
+    server.paused, sampler.timeout = True, 0.5
+    with pytest.raises(UserError, match=r"within --sampler-timeout.*503.*is paused"):
+        replies(sampler)
+    assert set(server.calls) == {GENERATE}
+    assert sampler.end_iteration() == {"generate/sampler_errors": 0}
+
+
+@pytest.mark.parametrize("path", ["/v1/models", PAUSE, GENERATE])
+def test_a_server_that_is_busy_at_the_start_is_waited_for(serve, path):
+    refuse(server := serve(), path, 503, times=3)
+    assert len(replies(policy_on(server).sampler(0))) == 4
+    assert server.calls.count("/collective_rpc") == 1
+
+
+@LORA
+@pytest.mark.parametrize("status", [408, 500])
+def test_a_server_that_fails_but_keeps_our_weights_is_not_reloaded(serve, status, lora_rank):
+    server = serve()
+    sampler = policy_on(server, lora_rank=lora_rank).sampler(0)
+    refuse(server, GENERATE, status, times=2)
+    assert len(replies(sampler)) == 4 and sampler.failures == 2 and server.calls.count(PAUSE) == 1
+
+
+def test_a_server_that_another_rank_is_reloading_is_left_to_it(serve):
+    server = serve()
+    sampler = policy_on(server).sampler(0)
+    threading.Timer(0.5, setattr, (server, "version", server.version)).start()
+    server.version = vllm.LOADING
+    assert len(replies(sampler)) == 4 and server.calls.count(PAUSE) == 1
+
+
+def test_a_request_that_waits_does_not_load_what_another_rank_is_sending(serve):
+    server = serve()
+    policy, episode = policy_on(server), Episode()
+    sampler, leader = policy.sampler(0), vllm.VllmServer(server.url, 20, server.model)
+    episode.add_segment(Segment([1, 2, 3]))
+    server.paused = True
+    assert not list(sampler.next_replies([episode], 4))
+
+    def send_from_rank_0(_):
+        time.sleep(0.5)
+        leader.load_latest(sampler.history)
+
+    sampler.send = send_from_rank_0
+    move(policy)
+    ((_, reply),) = policy.sampler(0).replies([episode], 4)
+    assert not reply.stale and server.calls.count(PAUSE) == 2
+
+
+def test_a_server_that_restarts_during_an_update_gets_the_new_adapter(serve):
+    server = serve()
+    policy = policy_on(server, lora_rank=2)
+    policy.sampler(0), server.restart(), move(policy)
+    assert {reply.weights for reply in replies(policy.sampler(0))} == set(server.adapters)
+    assert server.calls.count(PAUSE) == 2
+
+
+@LORA
+@pytest.mark.parametrize("status", [400, 401, 404, 422])
+def test_a_permanent_refusal_stops_at_once_with_the_servers_words(serve, status, lora_rank):
+    server = serve()
+    policy = policy_on(server, lora_rank=lora_rank)
+    sampler, server.calls = policy.sampler(0), []
+    refuse(server, GENERATE, status)
+    with pytest.raises(UserError, match=f"answered {status}.*its own words"):
+        replies(sampler, 1)
+    assert server.calls == [GENERATE]
+    refuse(server, "/v1/load_lora_adapter" if lora_rank else "/collective_rpc", status)
+    move(policy)
+    with pytest.raises(UserError, match=f"cannot load.*answered {status}.*its own words"):
+        policy.sampler(0)
+    assert not server.paused
+
+
+def test_a_refused_run_is_saved(serve, monkeypatch):
+    server, update = serve(), grpo.update
+    monkeypatch.setattr(grpo, "update", lambda *a: refuse(server, GENERATE, 400) or update(*a))
+    with pytest.raises(UserError, match="its own words"):
+        run_main(grpo, *flags_for(server))
+    assert checkpoint("run")["iteration"] == 1
+
+
+def test_a_reply_that_cannot_be_right_is_refused(serve):
+    server = serve("qwen2_5_vl")
+    sampler = policy_on(server).sampler(0)
+    size, stop = sampler.model.config.vocab_size, min(sampler.chat.stop_ids)
+
+    def answer(tokens, log_probs):
+        content = log_probs and {"content": [{"logprob": x} for x in log_probs]}
+        server.alter = lambda choice: choice.update(token_ids=tokens, logprobs=content)
+        return replies(sampler, 1)[0]
+
+    assert answer([0, stop], [-80.0, 0]).stop == "stop"
+    cases = [
+        ([5] * 5, [-1.0] * 5, "5 tokens, where at most 4"),
+        ([5, 5], [-1.0] * 2, "only 2 of 4 tokens"),
+        ([5, stop], [-1.0], "2 tokens but 1 log-probabilities"),
+        ([5, stop], None, "2 tokens but 0 log-probabilities"),
+        ([stop, 5, stop], [-1.0] * 3, "after a stop token"),
+        ([sampler.model.placeholders[0], stop], [-1.0] * 2, "placeholder"),
+    ]
+    for token in (size, 2**70, -1, 1.5, "5", None, True, [5]):
+        cases.append(([token, stop], [-1.0] * 2, f"outside the model's vocabulary of {size}"))
+    for log_prob in (-9999.0, None, torch.nan, -torch.inf, torch.inf, 0.5, "-1", False):
+        cases.append(([5, stop], [-1.0, log_prob], f"the log-probability {log_prob!r},"))
+    for tokens, log_probs, message in cases:
+        with pytest.raises(UserError, match=f"{server.url} gave a reply with .*{message}"):
+            answer(tokens, log_probs)
+    with pytest.raises(UserError, match="the log-probability False"):  # the trial's reply too
+        policy_on(server).sampler(0)
+
+
+def test_an_adapter_is_not_put_on_another_folder_of_the_same_name(serve, tiny):
+    ours, other = (Path(shutil.copytree(tiny("qwen2"), f"{x}/model")).resolve() for x in "ab")
+    tuned = load_network([str(other)], False, torch.float32)
+    tuned.model.norm.weight.data *= 1.02  # too little for the trial reply to show
+    tuned.save_pretrained(other)
+    for options in ({}, {"name": "model"}, {"name": "a/model"}):
+        server = serve(model=str(other), **options)
+        with pytest.raises(UserError, match=f"not --model {ours}.\n.*--served-model-name {ours}"):
+            policy_on(server, model="a/model", lora_rank=2).sampler(0)
+    policy_on(server, model="a/model").sampler(0)  # whole weights replace the other's
+    assert_close(server.network.model.norm.weight * 1.02, tuned.model.norm.weight)
+    Path("link").symlink_to(ours)
+    for options in ({"model": str(Path("link").absolute())}, {"name": str(ours)}):
+        policy_on(serve(**options), model="a/model", lora_rank=2).sampler(0)
+
+
+def test_ranks_wait_while_one_of_them_sends_the_weights(serve):
+    server = serve()
+    load = server.load
+    server.load = lambda folder: time.sleep(1.5) or load(folder)
+    numbers = itertools.count(1)
+
+    def arrive_in_a_pause():
+        deadline = time.monotonic() + 5 * (next(numbers) % 9 == 0)
+        while not server.paused and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    server.before_reply = arrive_in_a_pause
+    flags = ["--device", "cpu", "--max-lag", 2, "--eval-every", 0, "--prompts", 4]
+    torchrun("algos/grpo_llm.py", *flags_for(server), *flags)
+    assert [row["generate/sampler_errors"] for row in rows("run")] == [0] * 3
+    assert server.calls.count("/collective_rpc") == 3 and server.while_paused
 
 
 def test_ranks_with_servers_and_sharded_checkpoints(serve):

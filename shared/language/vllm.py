@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,11 +34,18 @@ SETTINGS: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_
 SETTINGS |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "ignore_eos": True}
 SETTINGS |= {"logprobs": 0, "skip_special_tokens": False}
 TRIAL_TEMPERATURE = 2.0  # far from 1, where raw and processed log-probabilities are the same
-REST = 1.0  # seconds before a server that has failed is tried again
+REST = 1.0  # seconds before a server that has failed or is busy is tried again
+LOADING = f"{PREFIX}loading"  # a server's version while its weights are being replaced
+NO_LOG_PROB = -9999  # what vLLM sends for NaN and for minus infinity
+ROUNDING = 1e-5  # by which a log-probability may be above 0
 
 
 class ServerFailure(UserError):
     """It is down, slow, or has lost our weights. Another try may work."""
+
+
+class ServerBusy(ServerFailure):
+    """It is paused or its queue is full, and it only needs time."""
 
 
 class Weights(NamedTuple):
@@ -52,42 +60,57 @@ class VllmServer:
         url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self.url = re.sub(r"(?<=://)[^/]*@", "", url)  # as shown, without a proxy's password
         self.holds: Weights | None = None  # as far as we know
+        self.in_doubt = False  # it has failed since, and so may have restarted
         self.loading, self.busy, self.rests_until = threading.Lock(), 0, 0.0
         # A connection for each request, however many there are, and none through HTTP_PROXY.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         try:
             self.http = httpx2.Client(base_url=url, timeout=timeout, limits=limits, trust_env=False)
-            served = next(x for x in self.call("/v1/models")["data"] if not x.get("parent"))
-            self.model, self.max_context = served["id"], served["max_model_len"]
-            self.call("/weight_info")
-        except (ServerFailure, httpx2.InvalidURL, LookupError, TypeError, StopIteration) as error:
+            listed = patiently(timeout, self.call, "/v1/models")["data"]
+            served = next(x for x in listed if not x.get("parent"))
+            self.model, self.max_context = served["id"], int(served["max_model_len"])
+            names = [Path(name) for name in (self.model, served.get("root") or "")]
+            patiently(timeout, self.call, "/weight_info")
+        except (UserError, httpx2.InvalidURL, LookupError, TypeError, StopIteration) as error:
             raise UserError(
                 f"{self.url} is no vLLM server of 0.32 or later with VLLM_SERVER_DEV_MODE=1: "
                 f"{error}.\n{HOW_TO_SERVE}"
             ) from None
-        names = [Path(name).name.lower() for name in (self.model, served.get("root") or "")]
-        require(
-            Path(model).name.lower() in names,
-            f"{self.url} serves {printable(self.model)}, not --model {model}.\n"
-            f"If those are the same, start it with --served-model-name {Path(model).name}.",
+        # Every run has a folder called `model`, and the server has a current folder of its own.
+        ours = Path(model).resolve() if Path(model).is_dir() else Path(model)
+        self.has_our_base = ours in [x.resolve() if x.is_absolute() else x for x in names]
+        self.not_ours = (
+            f"{self.url} serves {printable(self.model)}, not --model {ours}.\n"
+            f"If those are the same, start it with --served-model-name {ours}."
         )
+        is_namesake = Path(model).name.lower() in [x.name.lower() for x in names]
+        require(self.has_our_base or is_namesake, self.not_ours)
 
     def call(self, path: str, body: Any = None) -> Any:
         """A GET, or with a body a POST."""
         try:
             response = self.http.get(path) if body is None else self.http.post(path, json=body)
             if not response.is_success:
-                said = printable(response.text[:300])
-                raise ServerFailure(f"{self.url}{path} answered {response.status_code}: {said}")
+                status, said = response.status_code, printable(response.text[:300])
+                kind = kind_of_error(path, status, said)
+                raise kind(f"{self.url}{path} answered {status}: {said}")
             return response.json() if "json" in response.headers.get("Content-Type", "") else None
         except (httpx2.HTTPError, ValueError) as error:
             raise ServerFailure(f"{self.url} did not answer ({describe(error)})") from None
+
+    def still_has(self, weights: Weights) -> bool:
+        """Asking is far cheaper than a reload, which also pauses the other ranks' requests."""
+        said = str(self.call("/v1/models" if weights.is_adapter else "/weight_info"))
+        if LOADING in said:
+            raise ServerBusy(f"{self.url} is loading weights")
+        return weights.name in said
 
     def load_latest(self, history: list[Weights]) -> Weights:
         """Replies under way end on the old weights first, and its prefix cache is cleared."""
         with self.loading:
             earlier, weights = self.holds, history[-1]
-            if earlier == weights:
+            if earlier == weights and (not self.in_doubt or self.still_has(weights)):
+                self.in_doubt = False
                 return weights
             self.holds, path = None, str(weights.folder)
             self.call("/pause?mode=wait", {})
@@ -95,16 +118,17 @@ class VllmServer:
                 if weights.is_adapter:
                     adapter = {"lora_name": weights.name, "lora_path": path, "load_inplace": True}
                     self.call("/v1/load_lora_adapter", adapter)
-                    if earlier:
-                        self.call("/v1/unload_lora_adapter", {"lora_name": earlier.name})
+                    if earlier and earlier != weights:
+                        with suppress(ServerFailure):  # a restart or another rank may have done so
+                            self.call("/v1/unload_lora_adapter", {"lora_name": earlier.name})
                 else:
-                    self.call("/update_weight_version", {"new_version": f"{PREFIX}loading"})
+                    self.call("/update_weight_version", {"new_version": LOADING})
                     reload = {"method": "reload_weights", "kwargs": {"weights_path": path}}
                     self.call("/collective_rpc", reload)
                     self.call("/update_weight_version", {"new_version": weights.name})
             finally:
                 self.call("/resume", {})
-            self.holds = weights
+            self.holds, self.in_doubt = weights, False
             return weights
 
     def generate(self, request: dict[str, Any], history: list[Weights]) -> tuple[Reply, Any]:
@@ -114,13 +138,13 @@ class VllmServer:
         answer = self.call("/inference/v1/generate", request | {"model": model})
         try:
             (choice,) = answer["choices"]
-            drawn_by = {span["version"] for span in choice["weight_versions"]}
-            tokens = [int(token) for token in choice["token_ids"]]
-            log_probs = [x["logprob"] for x in choice["logprobs"]["content"]]
+            drawn_by = {str(span["version"]) for span in choice["weight_versions"]}
+            tokens, scores = list(choice["token_ids"]), choice["logprobs"] or {"content": []}
+            log_probs = [x["logprob"] for x in scores["content"] or ()]
             is_whole = choice["finish_reason"] in ("stop", "length")
         except (LookupError, TypeError, ValueError) as error:
             raise ServerFailure(f"{self.url} gave a malformed reply ({describe(error)})") from None
-        if not (is_whole and 0 < len(tokens) == len(log_probs)):
+        if not (is_whole and tokens):
             raise ServerFailure(f"{self.url} broke off a reply")
         if weights.is_adapter:  # the versions are then those of the model under it
             if any(name.startswith(PREFIX) for name in drawn_by):
@@ -157,6 +181,7 @@ class VllmSampler(BaseSampler):
         self.under_way: dict[Episode, dict[str, Any]] = {}  # the requests that are still wanted
         self.answers: queue.SimpleQueue = queue.SimpleQueue()
         self.lock, self.failures = threading.Lock(), 0
+        self.delivered = threading.Event()  # clear while rank 0 sends weights, so no other does
 
     def serve(self, model: LanguageModel, weights: dict[str, Any], seed: int | None) -> None:
         """Sample as `model` would. Its trained `weights` are sent only if they have moved."""
@@ -169,19 +194,23 @@ class VllmSampler(BaseSampler):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Rank 0 writes them to a folder, and has the servers load it."""
         self.sent, leads = [], ranks.rank() == 0
+        self.delivered.clear()
         new: Any = self.write(weights) if leads else None
         for _ in weights:  # the other ranks send it their shards
             pass
         self.history.append(ranks.gather(new)[0])
         with ThreadPool(len(self.servers)) as pool:
             errors = ranks.gather(pool.map(self.send, self.servers) if leads else [])[0]
+        latest, is_first = self.history[-1], len(self.history) == 1
         for server, error in zip(self.servers, errors, strict=True):
             if not error:  # or else it gets them with its next request
-                server.holds = self.history[-1]
-            if len(self.history) == 1:
-                folder = self.history[0].folder
-                require(not error, f"A server cannot load {folder}: {error}.\n{HOW_TO_SERVE}")
+                server.holds = latest
+            elif is_first or not isinstance(error, ServerFailure):
+                raise UserError(f"A server cannot load {latest.folder}: {error}.\n{HOW_TO_SERVE}")
+            if is_first:  # whole weights replace a namesake's, but an adapter would go on top
+                require(server.has_our_base or not latest.is_adapter, server.not_ours)
                 self.check_log_probs(server)
+        self.delivered.set()
         for old in new.folder.parent.glob(f"{PREFIX}*") if leads else ():
             if old not in [x.folder for x in self.history[-2:]]:
                 shutil.rmtree(old)
@@ -199,13 +228,13 @@ class VllmSampler(BaseSampler):
             (lora or network).save_pretrained(folder)
         return Weights(folder.name, folder, is_adapter=lora is not None)
 
-    def send(self, server: VllmServer) -> str:
-        """Returns what went wrong, if anything."""
+    def send(self, server: VllmServer) -> UserError | None:
+        """Returns what went wrong, if anything. Only the first weights wait for a busy server."""
         try:
-            server.load_latest(self.history)
-        except ServerFailure as error:
-            return str(error)
-        return ""
+            patiently(self.timeout * (len(self.history) == 1), server.load_latest, self.history)
+        except UserError as error:
+            return error
+        return None
 
     @torch.no_grad()
     def check_log_probs(self, server: VllmServer) -> None:
@@ -214,7 +243,8 @@ class VllmSampler(BaseSampler):
         episode.add_segment(self.chat.prompt(tidy([{"role": "user", "content": "Hello?"}]), ""))
         request, usual = self.request(episode, 16), model.temperature
         request["sampling_params"].update(temperature=TRIAL_TEMPERATURE, seed=0, stop_token_ids=[])
-        episode.add_reply(ranks.gather(server.generate(request, self.history)[0])[0])
+        reply, _ = patiently(self.timeout, self.draw, server, request)
+        episode.add_reply(ranks.gather(reply)[0])
         for temperature in (TRIAL_TEMPERATURE, 1.0):
             model.temperature = temperature
             gaps.append((model((episode,))[0].cpu() - torch.tensor(episode.log_probs)).abs().mean())
@@ -247,6 +277,13 @@ class VllmSampler(BaseSampler):
         request = {"token_ids": tokens, "sampling_params": settings}
         return request | ({"content_parts": pictures, "return_token_ids": True} if pictures else {})
 
+    def draw(self, server: VllmServer, request: dict[str, Any]) -> tuple[Reply, Any]:
+        """VllmServer.generate, refusing a reply that the request cannot have led to."""
+        reply, prompt = server.generate(request, self.history)
+        flaw = flaw_of(reply, request["sampling_params"], self.model.config.vocab_size)
+        require(not flaw, f"{server.url} gave a reply with {printable(flaw)}.\n{HOW_TO_SERVE}")
+        return reply, prompt
+
     def ask(self, episode: Episode, request: dict[str, Any]) -> None:
         """On a thread of its own, until some server has given a reply from our weights."""
         deadline = None
@@ -257,13 +294,15 @@ class VllmSampler(BaseSampler):
                 server.busy += 1
             try:
                 time.sleep(max(server.rests_until - now, 0))
-                return self.answers.put((episode, request, server.generate(request, self.history)))
+                self.delivered.wait()
+                return self.answers.put((episode, request, self.draw(server, request)))
             except ServerFailure as error:
                 with self.lock:
-                    if not self.failures:
-                        warn(f"{error}. Its replies are sampled again.")
-                    self.failures += 1
-                    server.holds, server.rests_until = None, time.monotonic() + REST
+                    server.rests_until = time.monotonic() + REST
+                    if not isinstance(error, ServerBusy):
+                        if not self.failures:
+                            warn(f"{error}. Its replies are sampled again.")
+                        self.failures, server.in_doubt = self.failures + 1, True
                 deadline = deadline or time.monotonic() + self.timeout
                 if time.monotonic() > deadline:
                     why = f"No server gave a reply within --sampler-timeout. Last error: {error}."
@@ -307,6 +346,45 @@ class VllmSampler(BaseSampler):
     def end_iteration(self) -> dict[str, int]:
         count, self.failures = self.failures, 0
         return {"generate/sampler_errors": sum(ranks.gather(count))}
+
+
+def kind_of_error(path: str, status: int, said: str) -> type[UserError]:
+    """A 4xx would only come again, except the 404 of a server that has lost our adapter."""
+    if status in (429, 503):
+        return ServerBusy
+    lost_adapter = status == 404 and PREFIX in said and path != "/v1/load_lora_adapter"
+    return ServerFailure if lost_adapter or status == 408 or status >= 500 else UserError
+
+
+def patiently(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it again for as long as the server is busy, up to `seconds`."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(ServerBusy):
+            return function(*arguments)
+        time.sleep(REST)
+    return function(*arguments)
+
+
+def flaw_of(reply: Reply, settings: dict[str, Any], vocab_size: int) -> str:
+    """What makes a reply unfit to train on, if anything."""
+    tokens, most, stops = reply.tokens, settings["max_tokens"], settings["stop_token_ids"]
+    if len(tokens) > most:
+        return f"{len(tokens)} tokens, where at most {most} were asked for"
+    if len(tokens) != len(reply.log_probs):
+        return f"{len(tokens)} tokens but {len(reply.log_probs)} log-probabilities"
+    for token, log_prob in zip(tokens, reply.log_probs, strict=True):
+        if type(token) is not int or not 0 <= token < vocab_size:
+            return f"the token id {token!r:.40}, outside the model's vocabulary of {vocab_size}"
+        if token in settings.get("logit_bias", ()):
+            return f"the placeholder token {token}, which the request ruled out"
+        if type(log_prob) not in (int, float) or not NO_LOG_PROB < log_prob <= ROUNDING:
+            return f"the log-probability {log_prob!r:.40}, which no sampled token can have"
+    if not set(stops).isdisjoint(tokens[:-1]):
+        return "tokens after a stop token"
+    if len(tokens) < most and tokens[-1] not in stops and not settings["stop"]:
+        return f"only {len(tokens)} of {most} tokens, and no stop token"
+    return ""
 
 
 def fingerprint(weights: Iterable[Tensor]) -> str:
