@@ -36,11 +36,23 @@ NO_EFFECT: list[tuple[tuple[str, ...], dict[str, object], str]] = [
     (("kl_estimator", "kl_in"), {"kl_coef": 0}, "with --kl-coef 0"),
     (("clip", "clip_high"), {"epochs": 1, "num_minibatches": 1}, "with one optimiser step a batch"),
 ]
+# Flags that save memory, the first kind when lowered and the second when given.
+SIZES = ["micro_batch_tokens", "sample_batch_size", "max_context"]
+SIZES += ["micro_batch_size", "num_envs", "num_steps", "minibatch_size"]
+SAVERS = ["activation_checkpointing", "lora_rank"]
 
 
 def launch(main: Callable[[A], object], args_type: type[A]) -> None:
-    with reported():
+    with reported(to_save_memory(args_type)):
         main(parse_args(args_type))
+
+
+def to_save_memory(args_type: type) -> str:
+    """Advice that names only flags which the script has."""
+    own = {field.name for field in dataclasses.fields(args_type)}
+    sizes = " or ".join(flag(name) for name in SIZES if name in own)
+    savers = " or ".join(flag(name) for name in SAVERS if name in own)
+    return f"Lower {sizes or 'the sizes'}." + (f" Or pass {savers}." if savers else "")
 
 
 def parse_args(args_type: type[A], argv: list[str] | None = None) -> A:

@@ -50,7 +50,7 @@ class Output:
 
 
 @contextmanager
-def reported() -> Iterator[None]:
+def reported(to_save_memory: str = "Lower the sizes.") -> Iterator[None]:
     """Around a command's main function: a mistake shows no frames but the user's own."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -61,14 +61,21 @@ def reported() -> Iterator[None]:
     except UserError as error:
         lines = [f"{users_frames(error)}error: {error}", *getattr(error, "__notes__", [])]
         sys.exit(printable("\n".join(lines)))
-    except MemoryError as error:
-        sys.exit(f"error: Out of memory ({describe(error)}).\nLower the sizes, such as --num-envs.")
     except KeyboardInterrupt:
         sys.exit(130)
-    except Exception:
+    except Exception as error:
+        if is_out_of_memory(error):
+            lines = [f"error: Out of memory ({describe(error)}).", to_save_memory]
+            sys.exit(printable("\n".join(lines + getattr(error, "__notes__", []))))
         if secrets.SEEN:
             sys.exit(printable(traceback.format_exc()))
         raise
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch, which not every command imports, has a class for it on a GPU but not on the CPU."""
+    on_gpu = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+    return isinstance(error, (MemoryError, on_gpu)) or "DefaultCPUAllocator: " in str(error)
 
 
 def is_users(filename: str) -> bool:

@@ -1,6 +1,8 @@
 """A user's mistake ends in a line or two that names it, and nothing is lost."""
 
+import importlib
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import torch
 from helpers import checkpoint, finish, rows, run_main, start
 
 from algos import ppo_mujoco as ppo
-from shared.cli import parse_args
+from shared.cli import launch, parse_args
 from shared.errors import UserError
 from shared.storage.checkpoints import write_checkpoint
 
@@ -153,6 +155,43 @@ def test_a_run_cannot_be_resumed_as_something_else(flags, message):
 def test_divergence_is_reported():
     with pytest.raises(UserError, match="lower --lr"):
         run_main(ppo, *SIZES, "--lr", 1e30)
+
+
+LANGUAGE = "--micro-batch-tokens --sample-batch-size --max-context"
+LANGUAGE += " --activation-checkpointing --lora-rank"
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("ppo_mujoco", "--num-envs --num-steps --minibatch-size"),
+        ("dppo_pi05", "--micro-batch-size --num-envs --num-steps --minibatch-size"),
+        ("clone", "--minibatch-size"),
+        ("grpo_llm", LANGUAGE),
+        ("clone_llm", LANGUAGE.replace("--sample-batch-size", "")),
+    ],
+)
+@pytest.mark.parametrize("kind", [MemoryError, torch.OutOfMemoryError])
+def test_out_of_memory_names_the_scripts_own_flags(script, flags, kind, monkeypatch):
+    def main(_):
+        error = kind("Tried to allocate 2 GiB")
+        error.add_note("The checkpoint is intact")
+        raise error
+
+    monkeypatch.setattr("shared.cli.parse_args", lambda _: None)
+    with pytest.raises(SystemExit) as caught:
+        launch(main, importlib.import_module(f"algos.{script}").Args)
+    cause, advice, note = str(caught.value).splitlines()
+    assert cause.startswith("error: Out of memory") and "2 GiB" in cause and "intact" in note
+    assert re.findall(r"--[\w-]+", advice) == flags.split()
+
+
+def test_only_the_cpu_allocators_runtime_error_is_out_of_memory(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["ppo_mujoco.py"])
+    with pytest.raises(SystemExit, match="error: Out of memory"):
+        launch(lambda _: torch.empty(2**60, dtype=torch.uint8), ppo.Args)
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        launch(lambda _: torch.empty(-1), ppo.Args)
 
 
 def test_a_failed_save_keeps_the_old_checkpoint(monkeypatch):
