@@ -51,6 +51,18 @@ def test_every_command_parses():
         )
 
 
+def test_torchrun_is_given_only_flags_that_the_oldest_torch_has():
+    assert '"torch>=2.11,' in (ROOT / "pyproject.toml").read_text()
+    in_2_11 = {"--rdzv-backend", "--rdzv-conf", "--nproc-per-node"}  # read in its run.py
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    blocks = [x for x in re.findall(r"```bash\n(.*?)```", text, re.DOTALL) if "torchrun" in x]
+    assert blocks and "--shutdown-timeout" not in text
+    for block in blocks:
+        assert block.startswith("export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=3600")
+        for flags in re.findall(r"torchrun (.*?) algos/", block):
+            assert set(flags.split()[::2]) <= in_2_11
+
+
 def test_every_client_and_server_command_parses():
     text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
     commands = re.findall(r"python -m (envs\.(?:client|serve)) ([^`\n;&]*)", text)
