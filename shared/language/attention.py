@@ -31,9 +31,7 @@ from shared.language.episodes import Context
 
 BLOCK = 1024  # most tokens of one branch under one mask
 LARGE = 2**16  # queries times keys, from which padding costs more than another call
-PAGE = 32  # tokens whose keys are read together in decoding
-READERS = 8  # rows that read a shared page together
-UNSEEN = -1e30  # a score. Not -inf: a page of nothing but padding must not give NaN
+BUNDLE = 4  # rows that decode over one set of keys: more save copying, and waste arithmetic
 
 
 class Row:
@@ -82,9 +80,10 @@ class PrefixTree:
         return branch
 
 
-def bucket(count: int) -> int:
-    """The next power of two, from 8."""
-    return 1 << (max(count, 8) - 1).bit_length()
+def round_up(count: int) -> int:
+    """To one of a few sizes: 8, 12, 16, 24, 32, 48 and so on."""
+    power = 1 << (max(count, 8) - 1).bit_length()
+    return 3 * power // 4 if 8 < count <= 3 * power // 4 else power
 
 
 class Stores:
@@ -111,9 +110,9 @@ class Stores:
 class KVCache(PrefixTree):
     """A node is a slot for keys and values. It is used again once no row leads through it."""
 
-    def __init__(self, in_buckets: bool = False) -> None:
+    def __init__(self, static: bool = False) -> None:
         super().__init__()
-        self.stores, self.in_buckets, self.free = Stores(), in_buckets, list[int]()
+        self.stores, self.static, self.free = Stores(), static, list[int]()
         self.rows: WeakSet[Row] = WeakSet()  # a row that its owner drops leaves this set
         self.kinds: set[Kind] = set()  # of the layers that have used it
 
@@ -126,7 +125,7 @@ class KVCache(PrefixTree):
             used = set[int]().union(*(row.path for row in self.rows))
             self.nodes = {edge: node for edge, node in self.nodes.items() if node in used}
             size = max(self.stores.size, int(1.25 * len(used)) + 64)
-            self.stores.size = bucket(size) if self.in_buckets else size
+            self.stores.size = round_up(size) if self.static else size
             self.free = [node for node in reversed(range(self.stores.size)) if node not in used]
         return self.free.pop()
 
@@ -136,55 +135,42 @@ class Kind(NamedTuple):
 
     window: int
     is_fused: bool  # or else the model's own eager attention is used
-    key_heads: int
     sharing: int  # heads that have the same keys
     dtype: torch.dtype
 
 
-class Pages(NamedTuple):
-    """P runs of PAGE slots, each with the tokens that read it."""
-
-    keys: Tensor  # [heads of keys, P, PAGE] in the cache, flattened over slots and heads
-    readers: Tensor  # [P, 1 or READERS] places in the model's input
-    mask: Tensor  # [P, 1, PAGE]
-
-
-class Decoding(NamedTuple):
-    """N tokens that attend to each page of their histories by itself, and merge the answers.
-
-    So no history is padded to the longest, and a group reads its prompt's pages once.
-    """
-
-    pages: list[Pages]  # those with one reader, and those that are shared
-    answers: Tensor  # [N, M]: each token's, among the answers to all readers of all pages
-    mask: Tensor  # [N, M, 1, 1]
-    outputs: Tensor  # [N] places in the model's input
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        """q is [L, heads, size], and k and v are the whole cache. Returns [N, heads, size]."""
-        # In float32, as within the fused kernels: bf16 would round large scores by whole units.
-        q = q.float() * (scale or q.shape[2] ** -0.5)
-        q = q.unflatten(1, (k.shape[1], -1)).transpose(0, 1)  # [heads of keys, L, sharing, size]
-        k, v, (heads, _, sharing, _) = k.flatten(0, 1), v.flatten(0, 1), q.shape
-        answers, totals = [], []
-        for keys, readers, mask in self.pages:
-            scores = take(q, 1, readers).flatten(2, 3) @ take(k, 0, keys).float().mT + mask
-            answer = scores.softmax(-1) @ take(v, 0, keys).float()
-            answers.append(answer.view(heads, -1, sharing, v.shape[1]))
-            totals.append(scores.logsumexp(-1).view(heads, -1, sharing, 1))
-        # A page's share of the softmax over a whole history, [heads of keys, N, M, sharing, 1].
-        shares = (take(torch.cat(totals, 1), 1, self.answers) + self.mask).softmax(2)
-        merged = (shares * take(torch.cat(answers, 1), 1, self.answers)).sum(2)
-        return merged.transpose(0, 1).flatten(1, 2).to(v.dtype)
-
-
 class Bucket(NamedTuple):
-    """N branches of about one size, which attend in one call."""
+    """N branches or bundles of about one size, which attend in one call."""
 
     queries: Tensor  # [N, Q] places in the model's input
     keys: Tensor  # [N, K] nodes
     mask: Tensor | None  # [N, 1, Q, K], or with Q repeated for each head that shares the keys
     outputs: Tensor  # as `queries`, but -1 at padding
+
+
+class History(NamedTuple):
+    """The nodes that one decoded token attends to."""
+
+    prompt: bytes  # an array's, so that equal ones can be looked up
+    own: array
+    place: int
+
+
+class Bundle:
+    """A few histories as one sequence of keys, in which each distinct prompt stands once."""
+
+    def __init__(self, histories: list[History]) -> None:
+        self.places, self.keys = [history.place for history in histories], array("q")
+        self.spans: list[tuple[int, slice]] = []  # a history's number, and keys that it sees
+        prompts: dict[bytes, slice] = {}
+        for line, (prompt, own, _) in enumerate(histories):
+            if prompt not in prompts:
+                prompts[prompt] = self.add(array("q", prompt))
+            self.spans += [(line, prompts[prompt]), (line, self.add(own))]
+
+    def add(self, nodes: array) -> slice:
+        self.keys += nodes
+        return slice(len(self.keys) - len(nodes), len(self.keys))
 
 
 class Pass(threading.local):
@@ -207,7 +193,7 @@ class Layout:
     """Which keys each token of one forward pass attends to.
 
     In the layers named by `two_way`, an `image` token also sees the rest of its picture.
-    A `static` layout is for a compiled step: all its sizes are buckets.
+    A `static` layout is for a compiled step: one bucket, whose sizes are rounded up.
     """
 
     def __init__(
@@ -225,7 +211,7 @@ class Layout:
         self.schedule: Any = None  # for recurrent layers
         nodes = [node for row, start, end in branches for node in row.path[start:end]]
         self.nodes = self.tensor(nodes)
-        self.plans: dict[Kind, tuple[Decoding | None, list[Bucket]]] = {}
+        self.plans: dict[Kind, list[Bucket]] = {}
         if cache:
             cache.stores.grow()
             for kind in cache.kinds:  # beforehand, so that a compiled step does no planning
@@ -235,49 +221,45 @@ class Layout:
         return torch.tensor(values, device=self.device)
 
     def plan(self, kind: Kind) -> None:
-        """Each branch gets its place in the model's input. Single tokens are decoded."""
         places = itertools.accumulate((end - start for _, start, end in self.branches), initial=0)
-        single, longer = {}, {}
+        single, longer = {}, {}  # by their place in the model's input
         for place, branch in zip(places, self.branches, strict=False):
-            decodes = self.cache and kind.is_fused and branch.end - branch.start == 1
+            decodes = self.cache and branch.end - branch.start == 1
             (single if decodes else longer)[place] = branch
-        decoding = self.paged(single, kind) if single else None
-        self.plans[kind] = decoding, list(self.bucketed(longer, kind))
+        self.plans[kind] = [*self.decoding(single, kind), *self.reading(longer, kind)]
         if self.cache:
             self.cache.kinds.add(kind)
 
-    def paged(self, branches: dict[int, Branch], kind: Kind) -> Decoding:
-        readers = defaultdict(list)  # of each page, by its nodes
+    def decoding(self, branches: dict[int, Branch], kind: Kind) -> Iterator[Bucket]:
+        """For single tokens. Those with the same prompt are bundled, and then read it once."""
+        histories = []
         for place, (row, _, end) in branches.items():
             first = max(end - kind.window, 0)
-            for a in range(first - first % PAGE, end, PAGE):
-                readers[row.path[max(a, first) : min(a + PAGE, end)].tobytes()].append(place)
-
-        answers: dict[int, list[int]] = {place: [] for place in branches}
-        pages, count = [], 0
-        for width, shared in [(1, False), (READERS, True)]:
-            chosen = [
-                (array("q", nodes), places[i : i + width])
-                for nodes, places in readers.items()
-                if (len(places) > 1) == shared
-                for i in range(0, len(places), width)
-            ]
-            for number, (_, places) in enumerate(chosen):
-                for answer, place in enumerate(places, count + number * width):
-                    answers[place].append(answer)
-            if length := bucket(len(chosen)) if self.static else len(chosen):
-                nodes = self.tensor(padded([nodes for nodes, _ in chosen], length, PAGE))
-                places = self.tensor(padded([places for _, places in chosen], length, width))
-                head = torch.arange(kind.key_heads, device=self.device)[:, None, None]
-                keys = nodes.clamp(min=0) * kind.key_heads + head
-                pages.append(Pages(keys, places.clamp(min=0), mask_of(nodes)[:, None]))
-                count += length * width
-        most = max(map(len, answers.values()))
-        table = self.tensor(
-            padded([*answers.values()], width=bucket(most) if self.static else most)
-        )
-        mask = mask_of(table)[..., None, None]
-        return Decoding(pages, table.clamp(min=0), mask, self.tensor([*branches]))
+            own = min(max(row.prompt, first), end)
+            histories.append(History(row.path[first:own].tobytes(), row.path[own:end], place))
+        histories.sort(key=lambda x: (x.prompt, len(x.own)))
+        bundles = [Bundle(histories[i : i + BUNDLE]) for i in range(0, len(histories), BUNDLE)]
+        if self.static:  # all are padded to the longest, so it may pay to deal the long ones out
+            histories.sort(key=lambda x: len(x.own))
+            dealt = [Bundle(histories[i :: len(bundles)]) for i in range(len(bundles))]
+            bundles = min(bundles, dealt, key=lambda way: max(len(x.keys) for x in way))
+        by_size = defaultdict(list)
+        for bundle in bundles:
+            by_size[self.static or (len(bundle.keys) // 256).bit_length()].append(bundle)
+        for members in by_size.values():
+            longest = max(len(bundle.keys) for bundle in members)
+            width = round_up(max(longest, 256)) if self.static else longest
+            outputs = padded([bundle.places for bundle in members])
+            keys = padded([bundle.keys for bundle in members], width=width)
+            seen = np.zeros((*outputs.shape, width), bool)
+            seen[outputs < 0, 0] = True  # so that no softmax is empty
+            for room, bundle in zip(seen, members, strict=True):
+                for line, columns in bundle.spans:
+                    room[line, columns] = True
+            mask = torch.where(self.tensor(seen), 0.0, -torch.inf).to(kind.dtype)
+            mask = mask[:, None].repeat(1, 1, kind.sharing, 1)
+            queries, nodes = self.tensor(outputs.clip(0)), self.tensor(keys.clip(0))
+            yield Bucket(queries, nodes, mask, self.tensor(outputs))
 
     def reach(self, window: int) -> np.ndarray:
         """How many later tokens each one sees, and last a 0 for padding."""
@@ -289,8 +271,9 @@ class Layout:
                     ahead[i] = ahead[i + 1] + 1
         return ahead
 
-    def bucketed(self, branches: dict[int, Branch], kind: Kind) -> Iterator[Bucket]:
-        window, is_fused, _, sharing, dtype = kind
+    def reading(self, branches: dict[int, Branch], kind: Kind) -> Iterator[Bucket]:
+        """For prefilling and training."""
+        window, is_fused, sharing, dtype = kind
         by_size, ahead = defaultdict(list), self.reach(window)
         for place, (row, start, end) in branches.items():
             # A long branch gets blank queries for its earlier tokens. Then the kernel's own causal
@@ -328,32 +311,23 @@ class Layout:
             v = self.cache.stores.write(layer, "values", self.nodes, v)
             self.latest[window] = k, v
         sharing = 1 if eager else q.shape[1] // k.shape[1]
-        kind = Kind(window, not eager, k.shape[1], sharing, q.dtype)
+        kind = Kind(window, not eager, sharing, q.dtype)
         if kind not in self.plans:
             self.plan(kind)
-        decoding, buckets = self.plans[kind]
-        if decoding and not buckets:
-            return decoding.attend(q, k, v, scale)[None]
         output = q.new_empty(len(q) + 1, q.shape[1], v.shape[2])  # padding goes to the last line
-        if decoding:
-            output[decoding.outputs] = decoding.attend(q, k, v, scale)
-        for queries, keys, mask, outputs in buckets:
+        for queries, keys, mask, outputs in self.plans[kind]:
             inputs = look_up(q, queries), look_up(k, keys), look_up(v, keys), mask
             answers = eager(*inputs) if eager else fused(scale, *inputs)
             output[outputs] = answers.to(output.dtype)
         return output[None, :-1]
 
 
-def padded(lines: list[Any], length: int = 0, width: int = 0, at_front: bool = False) -> np.ndarray:
-    """A table that is filled up with -1. By default it is just large enough."""
-    table = np.full((length or len(lines), width or max(map(len, lines))), -1)
-    for room, line in zip(table, lines, strict=False):
+def padded(lines: list[Any], width: int = 0, at_front: bool = False) -> np.ndarray:
+    """A table that is filled up with -1. By default it is just wide enough."""
+    table = np.full((len(lines), width or max(map(len, lines))), -1)
+    for room, line in zip(table, lines, strict=True):
         room[slice(-len(line), None) if at_front else slice(len(line))] = line
     return table
-
-
-def mask_of(table: Tensor) -> Tensor:
-    return torch.where(table < 0, UNSEEN, 0.0)
 
 
 def size_class(queries: int, keys: int, pads: bool) -> tuple:
@@ -363,14 +337,9 @@ def size_class(queries: int, keys: int, pads: bool) -> tuple:
     return "exactly", queries, keys
 
 
-def take(x: Tensor, axis: int, table: Tensor) -> Tensor:
-    """Indexing by a table, but faster."""
-    return x.index_select(axis, table.flatten()).unflatten(axis, table.shape)
-
-
 def look_up(x: Tensor, table: Tensor) -> Tensor:
     """[L, heads, size] at [N, K] -> [N, heads, K, size]."""
-    return take(x, 0, table).transpose(1, 2)
+    return x.index_select(0, table.flatten()).unflatten(0, table.shape).transpose(1, 2)
 
 
 def fused(scale: float | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -139,7 +139,7 @@ class SamplingView:
         twin = copy.copy(module)
         vars(twin).pop("forward", None)  # activation checkpointing's, which calls the original
         twin._modules = {name: self.view(child) for name, child in module._modules.items()}
-        twin._parameters = dict(module._parameters)
+        twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
         for name, weight in module.named_parameters(recurse=False):
             if module in self.decoding and weight.ndim == 3:  # experts, or a convolution
                 cast = functools.partial(weight.detach().to, self.precision)

@@ -60,12 +60,8 @@ class Policy(RunPart):
         self.model = self.sampling_model = self.wrap(network)
         self.compiles = args.compile and not self.servers
         self.compiled_sampler: TokenSampler | None = None
-        attends = set(getattr(self.model.config, "layer_types", None) or ()) != {"linear_attention"}
-        is_eager = attends and self.model.config._attn_implementation == "tree_eager"
-        require(
-            not self.compiles or (self.packs and not is_eager),
-            f"--compile does not support the attention of {type(network).__name__}. Leave it out.",
-        )
+        why = f"--compile does not support {type(network).__name__}, whose episodes share no batch."
+        require(self.packs or not self.compiles, why)
 
         self.heads, self.widths = self.model.heads, {"log_prob": 1, "entropy": 1}
         hidden = torch.zeros(2, network.get_output_embeddings().weight.shape[1], device=device)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shared.language.attention import PASS, Branch, Row, Stores, bucket, padded
+from shared.language.attention import PASS, Branch, Row, Stores, padded, round_up
 
 STRIDE = 16  # in training, states are handed on at multiples of this, so that pieces are few
 BLANK = 0  # the slot of the state before any token, which is all zeros
@@ -175,7 +175,7 @@ class StateCache(Stores):
 
     def new_slot(self) -> int:
         if not self.free:
-            self.free = [*reversed(range(self.size, bucket(self.size + 1)))]
+            self.free = [*reversed(range(self.size, round_up(self.size + 1)))]
             self.size += len(self.free)
         return self.free.pop()
 

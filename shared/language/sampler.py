@@ -17,7 +17,7 @@ from torch import Tensor
 from shared.errors import UserError, describe, require, say
 from shared.hardware import compiled
 from shared.language import recurrent
-from shared.language.attention import Branch, KVCache, Row, Stores, bucket
+from shared.language.attention import Branch, KVCache, Row, Stores, round_up
 from shared.language.chat import TEXT_OUTPUTS, Chat
 from shared.language.episodes import Episode, Reply
 from shared.language.linear import SamplingView
@@ -68,6 +68,8 @@ class TokenSampler(BaseSampler):
     It samples from the whole distribution, or takes its mode where `generator` is None.
     """
 
+    prepares_weights = True
+
     def __init__(
         self,
         model: LanguageModel,
@@ -78,22 +80,20 @@ class TokenSampler(BaseSampler):
     ) -> None:
         """`budget` is the most tokens that one forward pass prefills."""
         self.source, self.chat, self.generator, self.budget = model, chat, generator, budget
-        self.model = self.prepare(model)
+        self.view = SamplingView(model) if self.prepares_weights else None
+        self.model: LanguageModel = self.view.model if self.view else model
         self.compiled = CompiledStep(self.model) if compile else None
-        self.cache, self.states = KVCache(in_buckets=compile), recurrent.StateCache()
+        self.cache, self.states = KVCache(static=compile), recurrent.StateCache()
         self.own_cache: Any = None  # takes their place for a model that cannot share a batch
         self.rows: WeakKeyDictionary[Episode, Row] = WeakKeyDictionary()  # also between turns
         self.under_way: dict[Episode, Reply] = {}
-
-    def prepare(self, model: LanguageModel) -> LanguageModel:
-        self.view = SamplingView(model)
-        return self.view.model
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, values in weights:
             self.source.network.get_parameter(name).copy_(values)
-        self.view.refresh()
+        if self.view:
+            self.view.refresh()
         for stale in (self.under_way, self.rows, self.cache.nodes, self.states.slots):
             stale.clear()
 
@@ -120,13 +120,14 @@ class TokenSampler(BaseSampler):
             self.under_way[episode] = Reply([], [], "", "", approximate=rounds)
             self.own_cache = None
 
-    @torch.no_grad()
     def step(self, max_tokens: int) -> list[tuple[Episode, Reply]]:
         """One more token for each reply under way. Returns those that it ends."""
         batch, ended = list(self.under_way.items()), []
         rows = [self.rows[episode] for episode, _ in batch]
-        hidden = self.read(rows) if self.model.packs else self.read_alone(rows[0])
-        drawn = self.draw(hidden)
+        # Inference mode is faster, but training could not use what a module keeps from it.
+        with torch.inference_mode() if self.view and not self.compiled else torch.no_grad():
+            hidden = self.read(rows) if self.model.packs else self.read_alone(rows[0])
+            drawn = list(self.draw(hidden))
         for (episode, reply), row, (token, log_prob) in zip(batch, rows, drawn, strict=True):
             position = max(row.positions[-1]) + 1
             row.tokens.append(token)
@@ -164,20 +165,19 @@ class TokenSampler(BaseSampler):
             # The cache holds no hidden states, so a last token is computed even if it is there.
             start = self.states.begin(row) if self.model.is_recurrent else min(start, end - 1)
             branches.setdefault(row.path[-1], Branch(row, start, end))
-        hidden, places = [], dict[int, int]()
+        hidden, lasts = [], []
         for batch in self.passes(branches.values()):
             ends = itertools.accumulate(end - start for _, start, end in batch)
-            places |= zip(
-                [row.path[end - 1] for row, _, end in batch], itertools.count(sum(map(len, hidden)))
-            )
             hidden.append(self.forward(batch)[self.model.tensor([i - 1 for i in ends])])
+            lasts += [row.path[end - 1] for row, _, end in batch]
+        places = {node: place for place, node in enumerate(lasts)}
         return torch.cat(hidden)[self.model.tensor([places[row.path[-1]] for row in rows])]
 
     def forward(self, batch: list[Branch]) -> Tensor:
         """One pass, [L, H]. The first makes the caches' tensors, and so is never compiled."""
         decodes = all(end - start == 1 and start not in row.images for row, start, end in batch)
         if self.compiled and decodes and (self.cache.stores.tensors or self.states.tensors):
-            batch = batch + batch[-1:] * (bucket(len(batch)) - len(batch))
+            batch = batch + batch[-1:] * (round_up(len(batch)) - len(batch))
             layout = self.model.lay_out(batch, self.cache, self.states, static=True)
             return self.compiled(self.model.inputs(batch), layout, self.cache.stores, self.states)
         layout = self.model.lay_out(batch, self.cache, self.states)
@@ -214,7 +214,7 @@ class TokenSampler(BaseSampler):
 class CompiledStep:
     """A decoding step under --compile. Its sizes are left open, so it is compiled once.
 
-    On a GPU, a CUDA graph is recorded for each combination of sizes, which are all buckets.
+    On a GPU, a CUDA graph is recorded for each combination of sizes, of which there are few.
     """
 
     def __init__(self, model: LanguageModel) -> None:
@@ -225,12 +225,10 @@ class CompiledStep:
         for x in inputs.values():
             open_size(x, x.ndim - 1)
         by_row = [layout.nodes]
-        for decoding, _ in layout.plans.values():
-            for x in (decoding.answers, decoding.mask):
-                open_size(x, [0, 1])
-            for keys, readers, mask in decoding.pages:
-                open_size(keys, 1)
-                by_row += [readers, mask]
+        for ((queries, keys, mask, outputs),) in layout.plans.values():
+            open_size(keys, 1)
+            open_size(mask, 3)
+            by_row += [queries, keys, mask, outputs]
         if layout.schedule:
             by_row += [layout.schedule.order, *layout.schedule.calls[0]]
         kept = [x for cache in caches for layer in cache.tensors.values() for x in layer.values()]
@@ -248,9 +246,7 @@ class Trial(TokenSampler):
     """Says one token over and over. Its log-probability is low, and so shows any difference."""
 
     token: int
-
-    def prepare(self, model: LanguageModel) -> LanguageModel:
-        return model  # a float32 copy of its weights might not fit
+    prepares_weights = False  # a float32 copy of them might not fit
 
     def draw(self, hidden: Tensor) -> Iterator[tuple[int, float]]:
         log_probs = self.model.next_token_log_probs(hidden)[:, self.token]
