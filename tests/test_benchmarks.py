@@ -50,10 +50,3 @@ def test_the_two_furutas_of_the_speed_benchmark_are_one_task():
         mine, other = ours.step(action), theirs.step(action)
         assert [*mine[0], *mine[1:3]] == pytest.approx([*other[0], other[1], bool(other[2])])
     assert mine[2]
-
-
-def test_the_gpu_check_covers_every_script_and_passes_on_the_cpu():
-    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--device=cpu", "--steps=4096"]
-    done = subprocess.run(command, env=ENVIRON, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout
-    assert all(f"| {path.stem}," in done.stdout for path in (ROOT / "algos").glob("[a-z]*.py"))

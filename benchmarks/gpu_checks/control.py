@@ -1,0 +1,98 @@
+"""The checks of the control scripts."""
+
+import copy
+import socket
+import threading
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from common import read_metrics
+
+from envs import client
+from gpu_checks import stand_ins
+from gpu_checks.runner import need
+from gpu_checks.training import CPU, Bench, compare_gradients, train_and_resume, within
+from shared.hardware import compiled
+
+LIMITS = {"ratio_error": 1e-3}
+LOSSES = {"ppo_mujoco": "ppo_loss", "fpo": "fpo_loss", "dppo": "dppo_loss"}
+
+
+def gradient(bench: Bench, name: str, **settings: Any) -> str:
+    """One rollout's gradient on the device, against the CPU's, which is never compiled."""
+    script, args = bench.script(name, **settings)
+    with script.make_envs(args) as envs:
+        discrete = [envs.discrete] if name == "ppo_mujoco" else []
+        agent = script.Agent(envs.obs_size, envs.action_size, *discrete, args)
+        batch = script.rollout(agent, envs, args, CPU)
+    with torch.no_grad():  # away from the sampler, so that the clip has work to do
+        for parameter in agent.actor.parameters():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    twin, loss = copy.deepcopy(agent).to(bench.device), getattr(script, LOSSES[name])
+    loss_fn = compiled(loss, bench.device) if args.compile else loss
+    for model, where, function in [(agent, CPU, loss), (twin, bench.device, loss_fn)]:
+        moved = {key: x.to(where) for key, x in batch.items()}
+        samples = script.add_advantages(model, moved, args)
+        if name == "dppo":
+            samples = script.inner_process(model, samples, args)
+        exploration = [torch.tensor(0.01, device=where)] if name == "ppo_mujoco" else []
+        for part in range(4):  # new inputs each time, as a CUDA graph starts to be replayed
+            model.zero_grad()
+            minibatch = {key: x.flatten(0, 1).chunk(4)[part] for key, x in samples.items()}
+            function(model, minibatch, args, *exploration)[0].backward()
+    return compare_gradients(list(agent.parameters()), list(twin.parameters()), 1e-3)
+
+
+def run(bench: Bench, name: str, **settings: Any) -> str:
+    script, args = bench.script(name, **{"total_steps": bench.steps} | settings)
+    return train_and_resume(script.main, args, LIMITS)
+
+
+def pixels(bench: Bench, **settings: Any) -> str:
+    return run(bench, "ppo_pixels", env="Dots", total_steps=bench.steps // 4, epochs=1, **settings)
+
+
+def clone(bench: Bench, policy: str) -> str:
+    demos, noise = bench.folder / "noise.npz", np.random.default_rng(0).normal(size=(99, 14))
+    np.savez(demos, states=noise[:, :11], actions=noise[:, 11:], traj_lengths=[99])
+    data = {"demos": str(demos), "normalization": "none", "env": "Hopper"}
+    script, args = bench.script("clone", policy=policy, total_steps=200, **data)
+    return train_and_resume(script.main, args, {})  # cloning has no ratio
+
+
+def pi05(bench: Bench, name: str, precision: str) -> str:
+    """The training, the resume and the evaluation each get a client."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    sizes = {"num_envs": 4, "num_steps": 2, "minibatch_size": 8, "total_steps": 48, "epochs": 1}
+    model = stand_ins.model(bench.folder, "pi05")
+    script, args = bench.script(
+        name, model=model, precision=precision, port=port, replan=3, eval_episodes=2, **sizes
+    )
+    dots = client.Args("Dots", num_envs=args.num_envs, port=port)
+
+    def main(args: Any) -> None:
+        threading.Thread(target=client.main, args=[dots], daemon=True).start()
+        script.main(args)
+
+    return train_and_resume(main, args, LIMITS)
+
+
+def on_warp(bench: Bench) -> str:
+    """Train with the physics on the device too, then evaluate in Gymnasium's own environment."""
+    need("mujoco_warp", "warp")
+    worlds = 4096 if bench.device.type == "cuda" else 4  # Warp is slow on a CPU
+    sizes = {"num_steps": 16, "minibatch_size": 4 * worlds, "total_steps": 160 * worlds}
+    script, args = bench.script(
+        "ppo_mujoco", env="Hopper", physics="warp", num_envs=worlds, **sizes
+    )
+    script.main(args)
+    rows = read_metrics(Path(args.run_dir))
+    script.main(replace(args, eval=True, eval_episodes=2, physics="cpu"))
+    assert rows[-1]["charts/return_last_100"] > 0, "the episodes earned nothing"
+    speed = median(row["charts/SPS"] for row in rows)
+    return "; ".join([f"{speed:,.0f} steps/s in {worlds} worlds", *within(rows, LIMITS)])
