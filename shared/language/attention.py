@@ -148,29 +148,20 @@ class Bucket(NamedTuple):
     outputs: Tensor  # as `queries`, but -1 at padding
 
 
-class History(NamedTuple):
-    """The nodes that one decoded token attends to."""
-
-    prompt: bytes  # an array's, so that equal ones can be looked up
-    own: array
-    place: int
-
-
 class Bundle:
-    """A few histories as one sequence of keys, in which each distinct prompt stands once."""
+    """A few tokens' histories as one sequence of keys, in which a shared beginning stands once."""
 
-    def __init__(self, histories: list[History]) -> None:
-        self.places, self.keys = [history.place for history in histories], array("q")
-        self.spans: list[tuple[int, slice]] = []  # a history's number, and keys that it sees
-        prompts: dict[bytes, slice] = {}
-        for line, (prompt, own, _) in enumerate(histories):
-            if prompt not in prompts:
-                prompts[prompt] = self.add(array("q", prompt))
-            self.spans += [(line, prompts[prompt]), (line, self.add(own))]
-
-    def add(self, nodes: array) -> slice:
-        self.keys += nodes
-        return slice(len(self.keys) - len(nodes), len(self.keys))
+    def __init__(self, histories: list[tuple[int, np.ndarray]]) -> None:
+        """Each is a token's place in the model's input, and the nodes that it attends to."""
+        self.places = [place for place, _ in histories]
+        self.keys = earlier = histories[0][1]
+        self.columns = [np.arange(len(earlier))]  # of each history, among the keys
+        for _, nodes in histories[1:]:
+            both = min(len(nodes), len(earlier))
+            shared = np.count_nonzero(nodes[:both] == earlier[:both])  # paths never meet again
+            own = len(self.keys) + np.arange(len(nodes) - shared)
+            self.columns.append(np.concatenate([self.columns[-1][:shared], own]))
+            self.keys, earlier = np.concatenate([self.keys, nodes[shared:]]), nodes
 
 
 class Pass(threading.local):
@@ -232,15 +223,14 @@ class Layout:
 
     def decoding(self, branches: dict[int, Branch], kind: Kind) -> Iterator[Bucket]:
         """For single tokens. Those with the same prompt are bundled, and then read it once."""
-        histories = []
-        for place, (row, _, end) in branches.items():
-            first = max(end - kind.window, 0)
-            own = min(max(row.prompt, first), end)
-            histories.append(History(row.path[first:own].tobytes(), row.path[own:end], place))
-        histories.sort(key=lambda x: (x.prompt, len(x.own)))
+        histories = [
+            (place, np.array(row.path[max(end - kind.window, 0) : end]))
+            for place, (row, _, end) in branches.items()
+        ]
+        histories.sort(key=lambda history: history[1].tobytes())
         bundles = [Bundle(histories[i : i + BUNDLE]) for i in range(0, len(histories), BUNDLE)]
         if self.static:  # all are padded to the longest, so it may pay to deal the long ones out
-            histories.sort(key=lambda x: len(x.own))
+            histories.sort(key=lambda history: len(history[1]))
             dealt = [Bundle(histories[i :: len(bundles)]) for i in range(len(bundles))]
             bundles = min(bundles, dealt, key=lambda way: max(len(x.keys) for x in way))
         by_size = defaultdict(list)
@@ -254,7 +244,7 @@ class Layout:
             seen = np.zeros((*outputs.shape, width), bool)
             seen[outputs < 0, 0] = True  # so that no softmax is empty
             for room, bundle in zip(seen, members, strict=True):
-                for line, columns in bundle.spans:
+                for line, columns in enumerate(bundle.columns):
                     room[line, columns] = True
             mask = torch.where(self.tensor(seen), 0.0, -torch.inf).to(kind.dtype)
             mask = mask[:, None].repeat(1, 1, kind.sharing, 1)
