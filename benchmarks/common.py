@@ -21,7 +21,7 @@ from typing import Any
 from shared.hardware import cores
 
 ROOT = Path(__file__).resolve().parent.parent
-RELEASE = "0f7fe72"
+VERSION_1, RELEASE = "0f7fe72", "2737d59"
 PACKAGES = ("torch", "gymnasium", "mujoco", "transformers", "stable-baselines3", "trl")
 PAIRINGS = {  # a policy with its algorithm: the script, then its flags
     "ppo": ["ppo_mujoco"],
@@ -83,10 +83,10 @@ def compare_speeds(title: str, jobs: dict[str, tuple], repeats: int) -> list[dic
 
 
 @contextmanager
-def released_checkout() -> Iterator[str]:
-    """Version 1's code, from the git history."""
+def released_checkout(commit: str = VERSION_1) -> Iterator[str]:
+    """A release's code, from the git history."""
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE])
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         yield folder
 

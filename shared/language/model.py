@@ -1,11 +1,14 @@
 """A transformers model behind the few calls that sampling and scoring share."""
 
 import itertools
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shared.errors import require
 from shared.language import attention, linear, recurrent
@@ -13,6 +16,7 @@ from shared.language.attention import Branch, Layout, PrefixTree, Row
 from shared.language.episodes import Episode, Segment
 
 LOGITS_PER_CHUNK = 2**25  # 134 MB in float32
+FEATURES = ("pooler_output", "deepstack_features")  # of images. Qwen3-VL's layers read the second
 
 
 class Mode(NamedTuple):
@@ -22,6 +26,7 @@ class Mode(NamedTuple):
     sees_images: bool = False
     two_way: str = ""  # the layers in which a picture's tokens all see each other: all or sliding
     resumes: bool = True  # see recurrent.can_resume
+    takes_features: bool = False  # whether its images can be encoded beforehand, and so only once
 
 
 class LanguageModel(nn.Module):
@@ -31,7 +36,8 @@ class LanguageModel(nn.Module):
         self.temperature, self.precision = temperature, precision
         self.config = network.config.get_text_config()
         self.rope_index = getattr(network.base_model, "get_rope_index", None)  # Qwen-VL has one
-        self.packs, self.sees_images, self.two_way, self.resumes = mode
+        self.packs, self.sees_images, self.two_way, self.resumes, self.takes_features = mode
+        self.encoded = WeakIdKeyDictionary()  # the features of images, by their pixels
         self.heads = nn.ModuleDict()  # a script's own, each from [S, H] to [S, any width]
         # A sampled placeholder would be read as part of an image, so its probability is zero.
         ids = [getattr(network.config, f"{x}_token_id", None) for x in ("image", "video", "audio")]
@@ -90,7 +96,23 @@ class LanguageModel(nn.Module):
         inputs = {"input_ids": ids, "position_ids": axes if self.rope_index else axes[0].clone()}
         if self.packs:  # or else transformers would read the positions back, to find packed rows
             inputs["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)
-        return inputs | join_images(images, self.device)
+        if not (images and self.takes_features):
+            return inputs | join_images(images, self.device)
+        features = [self.encode(pixels) for pixels in images]
+        features = tree_map_only(Tensor, lambda x: x.to(self.device), features)
+        return inputs | {"mm_encoder_outputs": {"image": join_features(features)}}
+
+    @torch.no_grad()
+    def encode(self, pixels: dict[str, Tensor]) -> dict[str, Any]:
+        """The image encoder is frozen. So its output is kept, on the CPU, as long as the pixels."""
+        key = next(iter(pixels.values()))
+        if key not in self.encoded:
+            with self.autocast():
+                inputs = {name: x.to(self.device) for name, x in pixels.items()}
+                output = self.network.base_model.get_image_features(**inputs, return_dict=True)
+            kept = {name: x for name, x in output.items() if name in FEATURES}
+            self.encoded[key] = tree_map_only(Tensor, lambda x: x.cpu(), kept)
+        return self.encoded[key]
 
     def read(self, inputs: dict[str, Any], layout: Layout | None, own_cache: Any = None) -> Tensor:
         """One forward pass without the output layer. Returns the hidden states, [L, H].
@@ -171,6 +193,19 @@ def join_images(images: list[dict[str, Tensor]], device: torch.device) -> dict[s
             room[tuple(map(slice, x.shape))] = x
         joined[name] = torch.cat(padded)
     return joined
+
+
+def join_features(features: list[dict[str, Any]]) -> SimpleNamespace:
+    """As if several segments' images had been encoded together."""
+
+    def join(parts: Any) -> Any:  # each is a tensor, or a list with one for each image
+        return torch.cat(parts) if torch.is_tensor(parts[0]) else [*itertools.chain(*parts)]
+
+    layers = zip(*(x.get("deepstack_features", ()) for x in features), strict=True)
+    return SimpleNamespace(
+        pooler_output=join([x["pooler_output"] for x in features]),
+        deepstack_features=[join(layer) for layer in layers],
+    )
 
 
 def split_by_tokens(

@@ -54,6 +54,8 @@ class Policy(RunPart):
             large_models.narrow_linear_layers(network, self.precision)
         with large_models.computing_in_float32(network) if sharded or narrows else nullcontext():
             self.mode = probe(network if sharded else network.to(device), chat)
+        if self.start.continues_adapter:  # which may train the image encoder too
+            self.mode = self.mode._replace(takes_features=False)
         self.packs = self.mode.packs
         if not self.packs:
             say(f"{type(network).__name__} cannot share a batch: episodes run one at a time.")
@@ -104,7 +106,9 @@ class Policy(RunPart):
     def frozen_copy(self) -> tuple[LanguageModel, Any]:
         """With peft's handle. Its adapters stay apart, so that they can be switched off."""
         network, lora = self.start.fresh_copy(self.precision)
-        return self.wrap(network.requires_grad_(False).to(self.device)), lora
+        model = self.wrap(network.requires_grad_(False).to(self.device))
+        model.encoded = self.model.encoded
+        return model, lora
 
     def parameters(self) -> list[Tensor]:
         """Those of `backbone` and of `heads`."""

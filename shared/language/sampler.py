@@ -319,5 +319,10 @@ def probe(network: Any, chat: Chat) -> Mode:
         )
     image = [{"type": "image", "image": Image.radial_gradient("L").resize((112, 112))}]
     ways = ("", "all", "sliding") if mode.packs else ("",)
-    seeing = [mode._replace(sees_images=True, two_way=way) for way in ways if chat.vision]
+    seeing = [
+        mode._replace(sees_images=True, two_way=way, takes_features=takes_features)
+        for takes_features in (True, False)
+        for way in ways
+        if chat.vision
+    ]
     return first_right(network, chat, [image], seeing) or mode
