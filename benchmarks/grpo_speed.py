@@ -2,7 +2,7 @@
 
     python benchmarks/grpo_speed.py --gsm8k train.jsonl
 
-Both sides get the same model in float32, the same prompts in the same order, the same reward and
+Both sides get the same model and precision, the same prompts in the same order, the same reward and
 4 prompts x 8 samples. TRL's activation checkpointing is off, which is its faster setting.
 GSM8K: github.com/openai/grade-school-math, grade_school_math/data/train.jsonl.
 """
@@ -11,10 +11,13 @@ import itertools
 import json
 import tempfile
 import time
+import timeit
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import tyro
@@ -29,20 +32,45 @@ from common import (
 from algos import grpo_llm as grpo
 from envs.compare import Compare
 from shared.errors import import_extra
+from shared.language.attention import PrefixTree, Row
 from shared.language.envs import TextEnvs
+from shared.language.episodes import Episode
+from shared.language.linear import HAS_BF16, PreparedLinear
 from shared.language.policy import Policy
+from shared.text_envs import tables
 from shared.text_envs.messages import tidy
 from shared.text_envs.rewards import matches_answer
-from shared.text_envs.tables import Row
+
+
+def operations(policy: Policy, episodes: list[Episode]) -> int:
+    """In the linear layers: two for each weight and distinct token to sample, and six to train."""
+    network, tree = policy.model.network, PrefixTree()
+    for episode in episodes:
+        tree.add(Row(episode.contexts[0], end=-1))
+    layers = sum(x.numel() for x in network.get_decoder().layers.parameters())
+    sources = {tuple(episode.tokens[:i]) for episode in episodes for i in episode.sampled}
+    return 8 * (layers * len(tree.nodes) + network.lm_head.weight.numel() * len(sources))
+
+
+def best_product(precision: str) -> dict[str, float]:
+    """Operations a second in one of the model's layers, by PyTorch's default or packed weights."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    layer, x = torch.nn.Linear(576, 1536, False, dtype=dtype), torch.randn(2048, 576, dtype=dtype)
+    with torch.no_grad():
+        ways = [partial(way, x) for way in (layer, PreparedLinear(layer, dtype))]
+        seconds = min(min(timeit.repeat(way, number=5, repeat=20)) / 5 for way in ways)
+    return {"rate": 2 * len(x) * layer.weight.numel() / seconds}
 
 
 def ours(args: grpo.Args) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
+    update = patch.object(grpo, "update", wraps=grpo.update)
+    with tempfile.TemporaryDirectory() as folder, update as updates:
         grpo.main(replace(args, run_dir=folder))
         first, *timed = read_metrics(Path(folder))
     return {
         "seconds": (timed[-1]["seconds"] - first["seconds"]) / len(timed),
         "tokens": mean(row["charts/episodic_length"] for row in timed),
+        "operations": mean(operations(x.args[0], x.args[2]) for x in updates.call_args_list[1:]),
         "flat_groups": mean(row["charts/flat_groups"] for row in timed),
     }
 
@@ -63,7 +91,7 @@ def trl_trainer(args: grpo.Args, folder: str, reward: Any = None, **options: Any
 
     def correct(completions: list[str], answer: list[str], **_: Any) -> list[float | None]:
         pairs = zip(completions, answer, strict=True)
-        return [matches_answer(reply, Row({"answer": right})) for reply, right in pairs]
+        return [matches_answer(reply, tables.Row({"answer": right})) for reply, right in pairs]
 
     config = GRPOConfig(
         folder,
@@ -74,7 +102,7 @@ def trl_trainer(args: grpo.Args, folder: str, reward: Any = None, **options: Any
         learning_rate=args.lr,
         max_steps=args.iterations,
         shuffle_dataset=False,
-        bf16=False,
+        bf16=args.precision == "bf16",
         activation_checkpointing=False,
         use_cpu=True,
         save_strategy="no",
@@ -159,6 +187,8 @@ def main(gsm8k: Path | None = None, steps: int = 3, save: Path | None = None) ->
         works = {"compare, 4 new tokens": short}
         if gsm8k:
             works["GSM8K, 64 new tokens"] = replace(base, data=str(gsm8k), max_new_tokens=64)
+        if HAS_BF16:
+            works |= {f"{name}, bf16": replace(x, precision="bf16") for name, x in works.items()}
 
         results: list[dict[str, Any]] = []
         for (work, args), skip in itertools.product(works.items(), (None, False, True)):
@@ -168,6 +198,9 @@ def main(gsm8k: Path | None = None, steps: int = 3, save: Path | None = None) ->
             else:
                 side = f"plainrl, skipping {'on' if skip else 'off'}"
                 result = in_fresh_process(ours, replace(args, skip_zero_gradients=skip))
+            if skip is False:
+                best = result["best"] = in_fresh_process(best_product, args.precision)["rate"]
+                result["share"] = result["operations"] / result["seconds"] / best
             results.append(
                 {"work": work, "side": side, **result, "ratio": peer / result["seconds"]}
             )
@@ -175,6 +208,7 @@ def main(gsm8k: Path | None = None, steps: int = 3, save: Path | None = None) ->
 
     formats = {"work": "{}", "side": "{}", "seconds": "{:.2f}", "ratio": "{:.1f}x"}
     formats |= {"peak_gb": "{:.1f} GB", "tokens": "{:.1f}", "flat_groups": "{:.0%}"}
+    formats["share"] = "{:.0%}"
     print_table(
         [
             "Work",
@@ -184,6 +218,7 @@ def main(gsm8k: Path | None = None, steps: int = 3, save: Path | None = None) ->
             "Peak memory",
             "Tokens a reply",
             "Flat groups",
+            "Share of the best product",
         ],
         [[form.format(r[k]) if k in r else "" for k, form in formats.items()] for r in results],
     )

@@ -16,7 +16,15 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from common import RELEASE, ROOT, print_table, released_checkout, save_results, warn_if_busy
+from common import (
+    RELEASE,
+    ROOT,
+    print_table,
+    read_metrics,
+    released_checkout,
+    save_results,
+    warn_if_busy,
+)
 from PIL import Image
 
 WORDS = ["the", "a", "red", "small", "river", "house", "sees", "finds", "under", "near", "and"]
@@ -81,7 +89,7 @@ def seconds(checkout: str, command: str) -> dict[str, float]:
         subprocess.run(call, cwd=folder, env=os.environ | path, check=True, stdout=sys.stderr)
         result = {"command": time.perf_counter() - start}
         if "--eval" not in flags:
-            first, *later = map(json.loads, Path(folder, "run/metrics.jsonl").open())
+            first, *later = read_metrics(Path(folder, "run"))
             result["iteration"] = (later[-1]["seconds"] - first["seconds"]) / len(later)
     return result
 

@@ -1,14 +1,12 @@
-"""The built-in sampler on SmolLM2-135M: against the released one and transformers, and its memory.
+"""The built-in sampler against the last release's, transformers' and llama.cpp's.
 
-    python benchmarks/sampler_speed.py
+    python benchmarks/sampler_speed.py --llama-server PATH
 
 Each reply is made to end at a length drawn beforehand, so that all sides do the same work. The
-released sampler is commit 0f7fe72's, from the git history. Each figure has a fresh process.
+released sampler comes from the git history. Each figure has a fresh process.
 """
 
-import importlib
 import json
-import math
 import os
 import random
 import subprocess
@@ -17,15 +15,16 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import mean
+from statistics import median
 from typing import Any
 
 import psutil
 import torch
 import transformers as hf
 import tyro
-from tiny_model import save_tiny_model
+from tiny_model import save_hybrid_model, save_tiny_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, GROUP, PROMPT = 32, 8, 64  # sampled at once; episodes on a prompt; its tokens
@@ -39,7 +38,7 @@ def work(episodes: int) -> list[tuple[list[int], int]]:
     return [(prompts[i // GROUP], round(16 * 32 ** rng.random())) for i in range(episodes)]
 
 
-def load(model: str, **settings: Any) -> tuple[Any, Any, Callable[[list[int]], Any]]:
+def load(model: str, **settings: Any) -> tuple[Any, Callable[[list[int]], Any]]:
     """Whichever plainrl is on the path: today's, or the release."""
     from algos.grpo_llm import Args
     from shared.language.chat import Chat
@@ -52,48 +51,66 @@ def load(model: str, **settings: Any) -> tuple[Any, Any, Callable[[list[int]], A
         return episode
 
     args = Args(model=model, max_new_tokens=512, max_turns=1, **settings)
-    return args, Policy(args, Chat(model, {}, None), torch.device("cpu"), False), episode_of
+    return Policy(args, Chat(model, {}, None), torch.device("cpu"), False), episode_of
 
 
-def sample(args: Any, policy: Any, episodes: list[Any], lengths: list[int]) -> list[int]:
-    """Returns the rows of each decoding step that was made while other episodes waited."""
-    module = importlib.import_module("shared.language.sampler")
-    waiting, busy, left = list(episodes), [], dict(zip(episodes, lengths, strict=True))
-    is_today = hasattr(policy, "sampler")
-    sampler: Any = (
-        policy.sampler(0)
-        if is_today
-        else module.Sampler(policy.model, policy.chat, args, torch.Generator())
-    )
+def sample(policy: Any, episodes: list[Any], lengths: list[int], rows: int = ROWS) -> None:
+    waiting, left = list(episodes), dict(zip(episodes, lengths, strict=True))
+    sampler, policy.chat.stop_ids = policy.sampler(0), {END}
     draw = sampler.draw
 
     def scripted(hidden: Any) -> Any:
-        batch = list(sampler.under_way) if is_today else sys._getframe(1).f_locals["batch"]
-        busy.extend([len(batch)] * bool(waiting))
-        for episode, (token, log_prob) in zip(batch, draw(hidden), strict=True):
+        for episode, (token, log_prob) in zip(list(sampler.under_way), draw(hidden), strict=True):
             left[episode] -= 1
             yield max(token, 20) if left[episode] else END, log_prob
 
     sampler.draw, under_way = scripted, list[Any]()
     while waiting or under_way:
-        while waiting and len(under_way) < ROWS:
+        while waiting and len(under_way) < rows:
             under_way.append(waiting.pop(0))
-        if is_today:
-            for episode, _ in sampler.next_replies(under_way, 512):
-                episode.ending = "terminated"
-            under_way = [episode for episode in under_way if not episode.ending]
-        else:
-            sampler.reply(under_way, lambda *_: None)
-            under_way = []
-    return busy
+        for episode, reply in sampler.next_replies(under_way, 512):
+            episode.add_reply(reply)
+            episode.ending = "terminated"
+        under_way = [episode for episode in under_way if not episode.ending]
 
 
 def plainrl(episodes: int) -> dict[str, float]:
-    (args, policy, episode_of), (prompts, lengths) = load(MODEL), zip(*work(episodes), strict=True)
+    (policy, episode_of), (prompts, lengths) = load(MODEL), zip(*work(episodes), strict=True)
     start = time.perf_counter()
-    busy = sample(args, policy, [*map(episode_of, prompts)], list(lengths))
-    speed = sum(lengths) / (time.perf_counter() - start)
-    return {"tokens_per_s": speed, "busy": mean(busy or [math.nan]) / ROWS}
+    sample(policy, [*map(episode_of, prompts)], list(lengths))
+    return {"tokens_per_s": sum(lengths) / (time.perf_counter() - start)}
+
+
+def llama_cpp(episodes: int, program: str) -> dict[str, float]:
+    """With its fused attention and without, whichever is faster."""
+    from llama_server import serving
+
+    speeds = []
+    for fused in ("on", "off"):
+        server = serving(program, MODEL, ROWS, PROMPT + 512 + 1, "--flash-attn", fused)
+        with server as reply, ThreadPoolExecutor(ROWS) as clients:
+            start = time.perf_counter()
+            tokens = sum(clients.map(reply, *zip(*work(episodes), strict=True)))
+            speeds.append(tokens / (time.perf_counter() - start))
+    return {"tokens_per_s": max(speeds), "its_slower_way": min(speeds)}
+
+
+def hybrid(episodes: int) -> dict[str, float]:
+    """Seconds to sample replies of 16 to 64 tokens and take their gradient, in tiny models."""
+    seconds = {}
+    for name, save in [("attention", save_tiny_model), ("hybrid", save_hybrid_model)]:
+        with tempfile.TemporaryDirectory() as folder:
+            save(folder)
+            (policy, episode_of), times = load(folder), []
+        for _ in range(4):
+            start = time.perf_counter()
+            played = [episode_of(prompt) for prompt, _ in work(episodes)]
+            sample(policy, played, [16 + length % 49 for _, length in work(episodes)], episodes)
+            for part in policy.micro_batches(played, list(range(episodes))):
+                policy.log_probs(played, part)[0].sum().backward()
+            times.append(time.perf_counter() - start)
+        seconds[name] = median(times[1:])
+    return seconds | {"ratio": seconds["hybrid"] / seconds["attention"]}
 
 
 def generate(episodes: int) -> dict[str, float]:
@@ -127,12 +144,11 @@ def continuous_batching(episodes: int) -> dict[str, float]:
 
 
 def prefill(_: int) -> dict[str, float]:
-    (args, policy, episode_of), seconds = load(MODEL), {}
+    (policy, episode_of), seconds = load(MODEL), {}
     prompt = random.Random(0).choices(range(100, 250), k=2000)
     for size in (1, 1, 8):  # the first warms up
         start = time.perf_counter()
-        args.max_new_tokens = 1
-        sample(args, policy, [episode_of(prompt) for _ in range(size)], [1] * size)
+        sample(policy, [episode_of(prompt) for _ in range(size)], [1] * size)
         seconds[size] = time.perf_counter() - start
     return {"eight_to_one": seconds[8] / seconds[1]}
 
@@ -143,7 +159,7 @@ def memory(tokens: int) -> dict[str, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(folder)
-        args, policy, episode_of = load(folder, micro_batch_tokens=2 * tokens)
+        policy, episode_of = load(folder, micro_batch_tokens=2 * tokens)
     rng, process = random.Random(0), psutil.Process()
     episodes = [episode_of([1] * PROMPT) for _ in range(2)]
     for episode in episodes:
@@ -156,25 +172,25 @@ def memory(tokens: int) -> dict[str, float]:
             time.sleep(0.002)
 
     threading.Thread(target=watch, daemon=True).start()
-    policy.chat.stop_ids, args.max_new_tokens = {END}, 4
-    sample(args, policy, episodes, [4, 4])
-    for episode in episodes:
-        episode.add_sample(5, 0.0)
+    sample(policy, episodes, [4, 4])
     policy.log_probs(episodes, [0, 1])[0].sum().backward()
     return {"extra_mb": (max(used) - used[0]) / 1e6}
 
 
-def main(episodes: int = 96, save: Path | None = None, only: str = "") -> None:
-    """`only` is the one measurement that a fresh process makes."""
+def main(
+    episodes: int = 96, llama_server: str = "", save: Path | None = None, only: str = ""
+) -> None:
+    """`llama_server` is that program's path. `only` is a fresh process's one measurement."""
     if only:
         print(json.dumps(globals()[only](episodes)))
         return
-    from common import ROOT, print_table, released_checkout, save_results, warn_if_busy
+    from common import RELEASE, ROOT, print_table, released_checkout, save_results, warn_if_busy
 
     warn_if_busy()
     results = []
-    with released_checkout() as release:
-        both = [("plainrl", episodes), ("prefill", 1), ("memory", 2000), ("memory", 8000)]
+    with released_checkout(RELEASE) as release:
+        both = [("plainrl", episodes), ("hybrid", 64), ("prefill", 1)]
+        both += [("memory", 2000), ("memory", 8000)]
         jobs = [(side, *job) for job in both for side in ("today", "released")]
         for side, name, size in [
             *jobs,
@@ -187,6 +203,9 @@ def main(episodes: int = 96, save: Path | None = None, only: str = "") -> None:
             results.append(
                 {"work": name, "size": size, "side": side, **json.loads(output.splitlines()[-1])}
             )
+    if llama_server:
+        result = llama_cpp(episodes, llama_server)
+        results.append({"work": "llama.cpp", "size": episodes, "side": "", **result})
     figures = [", ".join(f"{k} {x:.3g}" for k, x in list(r.items())[3:]) for r in results]
     print_table(
         ["Work", "Size", "Side", "Result"],

@@ -1,7 +1,10 @@
-"""A small random language model: a stand-in where a benchmark is not about what it says."""
+"""Small random language models: stand-ins where a benchmark is not about what they say."""
 
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def byte_tokenizer() -> hf.PreTrainedTokenizerFast:
@@ -12,10 +15,18 @@ def byte_tokenizer() -> hf.PreTrainedTokenizerFast:
 
 
 def save_tiny_model(folder: str) -> None:
-    tokenizer = byte_tokenizer()
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": len(tokenizer)}
-    hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model("qwen2", **sizes)).save_pretrained(
-        folder
+    words = byte_tokenizer()
+    config = hf.AutoConfig.for_model("qwen2", **TINY, vocab_size=len(words))
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    words.save_pretrained(folder)
+
+
+def save_hybrid_model(folder: str) -> None:
+    words, layers = byte_tokenizer(), ["linear_attention", "full_attention"]
+    linear = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    config = hf.AutoConfig.for_model(
+        "qwen3_5_text", **TINY, **linear, head_dim=64, layer_types=layers, vocab_size=len(words)
     )
-    tokenizer.save_pretrained(folder)
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    words.save_pretrained(folder)

@@ -33,6 +33,7 @@ NO_EFFECT: list[tuple[tuple[str, ...], dict[str, object], str]] = [
     (("gaussian_floor",), {"policy": "flow"}, "on a flow policy"),
     (("denoise_steps",), {"policy": "gaussian"}, "on a Gaussian policy"),
     (("first_clip", "denoise_gamma"), {"trained_denoise_steps": 1}, "with one trained step"),
+    (("compile",), {"sampler": "vllm"}, "with --sampler vllm"),
     (("kl_estimator", "kl_in"), {"kl_coef": 0}, "with --kl-coef 0"),
     (("clip", "clip_high"), {"epochs": 1, "num_minibatches": 1}, "with one optimiser step a batch"),
 ]

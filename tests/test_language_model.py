@@ -280,11 +280,11 @@ def test_a_tree_shows_each_token_exactly_its_own_history(seed, window, monkeypat
     assert len(tokens) == len(prefixes)
 
     # With equal scores and one-hot values, a token's output marks the places that it attends to.
-    with attention.in_force(Layout(branches, None, "cpu")):
-        mask = attention.make_mask("sdpa", local_size=window)
     values = torch.eye(len(tokens))[None, None]
     queries = torch.zeros(1, 2, *values.shape[2:])
-    seen, _ = attention.attention("sdpa", None, queries, values, values, mask)
+    with attention.in_force(Layout(branches, None, "cpu")):
+        mask = attention.make_mask("sdpa", local_size=window)
+        seen, _ = attention.attention("sdpa", None, queries, values, values, mask)
     for episode, (row, _, _) in zip(episodes, branches, strict=True):
         assert [tokens[node] for node in row.path] == episode.tokens
         for i, node in enumerate(row.path):
@@ -305,21 +305,3 @@ def test_equal_tokens_with_different_images_share_no_node(tree):
         episode.add_segment(Segment([1]))
         episode.add_segment(Segment([2, 3], {"pixel_values": pixels}))
     assert [start for _, start, _ in branches_of(episodes, tree())] == [0, 1, 3]
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
-@pytest.mark.parametrize(
-    "settings", [{}, {"lora_rank": 2}, {"activation_checkpointing": True}, {"precision": "bf16"}]
-)
-def test_onednn_layers_give_the_same_samples_and_gradient(tiny, monkeypatch, settings):
-    monkeypatch.setattr(model_module, "LEAST_WEIGHTS", 0)
-    results = []
-    for on_amd in (False, True):
-        monkeypatch.setattr(model_module, "ON_AMD", on_amd)
-        torch.manual_seed(0)
-        args, envs, policy = load(tiny, **settings)
-        assert on_amd == any(type(x) is model_module.FastLinear for x in policy.model.modules())
-        episodes = play(args, envs, policy)
-        policy.log_probs(episodes, [0, 1, 2])[0].sum().backward()
-        results.append(([(e.tokens, e.log_probs) for e in episodes], gradient(policy)))
-    assert_close(*results, atol=1e-3, rtol=1e-3)

@@ -51,8 +51,8 @@ FAMILIES = {  # and whether episodes share a row
     "phi3": (LONG, True),
     "deepseek_v3": (LATENT, True),
     "deepseek_v32": (LATENT | {"index_topk": WINDOW, "index_head_dim": 16}, False),
-    "qwen3_5_text": (LINEAR | {"layer_types": ["linear_attention", "full_attention"]}, False),
-    "mamba": ({}, False),
+    "qwen3_5_text": (LINEAR | {"layer_types": ["linear_attention", "full_attention"]}, True),
+    "mamba": ({}, True),
     "bloom": ({}, False),
 }
 

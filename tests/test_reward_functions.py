@@ -17,9 +17,9 @@ from shared.errors import UserError
 from shared.language import loading
 from shared.text_envs import reward_functions
 from shared.text_envs.contract import Outage, Outcome, Overdue, Play
-from shared.text_envs.judge import Judge
 from shared.text_envs.messages import ReplyText, tidy
 from shared.text_envs.pool import HostingFlags
+from shared.text_envs.reward_functions import Judge
 from shared.text_envs.tables import Row
 
 ROW = {"question": "3 + 4?", "answer": "7", "Level": 2}

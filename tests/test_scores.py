@@ -17,7 +17,7 @@ from algos import grpo_llm as grpo
 from shared.errors import UserError
 from shared.language import envs as language_envs
 from shared.language.episodes import Reply
-from shared.text_envs import judge, reward_functions, scheduler
+from shared.text_envs import reward_functions, scheduler
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +99,7 @@ def test_a_time_out_of_the_checker_pays_nothing_and_is_counted(tiny, say, monkey
             raise TimeoutError
         return 1.0
 
-    monkeypatch.setattr(judge, "check_reply", slow)
+    monkeypatch.setattr(reward_functions, "check_reply", slow)
     say(["7", "9^9^9^9"])
     flags = ["--data", table(2), "--eval-data", table(4, "b.jsonl", question="wxyz")]
     sizes = ["--iterations", 1, "--prompts", 1, "--group-size", 6, "--run-dir", "run"]

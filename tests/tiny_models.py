@@ -13,6 +13,7 @@ CHATML = (
     "{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+SEEING = ("qwen2_5_vl", "qwen3_vl", "qwen3_5")
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
 
@@ -44,23 +45,31 @@ def config(kind, words):
     if kind == "gpt_oss":  # attention sinks, which only its own eager attention has
         experts = {"num_local_experts": 2, "num_experts_per_tok": 1}
         return hf.GptOssConfig(**SMALL, **ids, **experts, sliding_window=9)
-    if kind == "lfm2":  # has convolutions, so it cannot share rows
+    if kind == "lfm2":  # has convolutions
         return hf.Lfm2Config(**SMALL, **ids, layer_types=["conv", "full_attention"])
-    assert kind == "qwen2_5_vl"
+    assert kind in SEEING
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start"}
-    return hf.Qwen2_5_VLConfig(
-        text_config={**SMALL, **ids, "rope_parameters": rope},
-        vision_config={**vision, "out_hidden_size": 32, "fullatt_block_indexes": [0]},
-        **{f"{k}_token_id": words.convert_tokens_to_ids(f"<|{v}|>") for k, v in names.items()},
-    )
+    ids_of = {f"{k}_token_id": words.convert_tokens_to_ids(f"<|{v}|>") for k, v in names.items()}
+    text, vision = {**SMALL, **ids, "rope_parameters": rope}, vision | {"out_hidden_size": 32}
+    if kind == "qwen2_5_vl":
+        vision["fullatt_block_indexes"] = [0]
+    else:
+        vision |= {"patch_size": 14, "num_position_embeddings": 16}
+    if kind == "qwen3_vl":  # its decoder layers read the image encoder's too
+        vision["deepstack_visual_indexes"] = [0]
+    if kind == "qwen3_5":
+        text |= {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+        text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    return hf.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **ids_of)
 
 
 def save(kind, folder, seed=0):
     """Its generation settings are hostile, and list a second stop token and many more."""
     torch.manual_seed(seed)
-    words, vision = tokenizer(), kind == "qwen2_5_vl"
+    words, vision = tokenizer(), kind in SEEING
     builder = hf.AutoModelForImageTextToText if vision else hf.AutoModelForCausalLM
     model = builder.from_config(config(kind, words))
     stops = [words.eos_token_id, words.convert_tokens_to_ids("<|endoftext|>"), *range(100, 140)]

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from language_memory import QWEN_3B
 from pi05_clone import tiny_network, tiny_processor
-from tiny_model import byte_tokenizer, save_tiny_model
+from tiny_model import TINY, byte_tokenizer, save_hybrid_model, save_tiny_model
 from torch import Tensor
 
 from gpu_checks.training import CPU
@@ -18,8 +18,6 @@ from shared.pi05.files import save_model
 
 # ---- Models ----
 
-TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 NO_IDS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
 VISION_TOKENS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 VISION_TOKENS |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
@@ -46,17 +44,6 @@ def save_vision_model(folder: str) -> None:
     hf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     words.save_pretrained(folder)
     hf.Qwen2VLImageProcessorPil(min_pixels=28 * 28, max_pixels=112 * 112).save_pretrained(folder)
-
-
-def save_hybrid_model(folder: str) -> None:
-    words, layers = byte_tokenizer(), ["linear_attention", "full_attention"]
-    linear = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
-    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    config = hf.AutoConfig.for_model(
-        "qwen3_5_text", **TINY, **linear, head_dim=64, layer_types=layers, vocab_size=len(words)
-    )
-    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    words.save_pretrained(folder)
 
 
 def save_3b(folder: str, narrow: bool, device: torch.device) -> None:

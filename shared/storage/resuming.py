@@ -42,6 +42,7 @@ MIGRATIONS: list[Migration] = [
     added(depth=2, ema_decay=0.0, holdout=0.0),
     added(refresh_advantages=False, exploration=0.0, weight_decay=0.0),
     added(whole_chunk=False, bound_coef=0.0, relative_ratio=False, advantage_shift=0.0),
+    added(compile=False),
 ]
 
 

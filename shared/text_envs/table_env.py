@@ -11,9 +11,9 @@ import numpy as np
 
 from shared.text_envs import tables
 from shared.text_envs.contract import OPTIONS, Outcome, Play, Task
-from shared.text_envs.judge import DEFAULT, Judge
 from shared.text_envs.messages import Message, ReplyText, parsed_chat
 from shared.text_envs.pool import HostingFlags
+from shared.text_envs.reward_functions import DEFAULT, Judge
 from shared.text_envs.rows import conversation_of, options_of, read_problems
 from shared.text_envs.tables import Columns, Row, fields_of
 from shared.text_envs.tasks import DataFlags, Problems, find
