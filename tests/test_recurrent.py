@@ -78,7 +78,7 @@ def test_log_probabilities_and_gradient_are_the_models_own(name):
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "granitemoehybrid", "mamba"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "falcon_h1", "nemotron_h", "mamba"])
 @pytest.mark.parametrize("lora_rank", [None, 2])
 def test_bf16_stays_near_float32(name, lora_rank):
     family(name, **HYBRIDS[name] | {"initializer_range": 0.02})

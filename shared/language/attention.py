@@ -184,7 +184,7 @@ class Layout:
     """Which keys each token of one forward pass attends to.
 
     In the layers named by `two_way`, an `image` token also sees the rest of its picture.
-    A `static` layout is for a compiled step: one bucket, whose sizes are rounded up.
+    A `static` layout is for a compiled step: it has one bucket, whose sizes are rounded up.
     """
 
     def __init__(
@@ -213,7 +213,7 @@ class Layout:
 
     def plan(self, kind: Kind) -> None:
         places = itertools.accumulate((end - start for _, start, end in self.branches), initial=0)
-        single, longer = {}, {}  # by their place in the model's input
+        single, longer = dict[int, Branch](), dict[int, Branch]()  # by their place in the input
         for place, branch in zip(places, self.branches, strict=False):
             decodes = self.cache and branch.end - branch.start == 1
             (single if decodes else longer)[place] = branch
@@ -300,14 +300,14 @@ class Layout:
             k = self.cache.stores.write(layer, "keys", self.nodes, k)
             v = self.cache.stores.write(layer, "values", self.nodes, v)
             self.latest[window] = k, v
-        sharing = 1 if eager else q.shape[1] // k.shape[1]
-        kind = Kind(window, not eager, sharing, q.dtype)
+        is_fused = eager is None
+        kind = Kind(window, is_fused, q.shape[1] // k.shape[1] if is_fused else 1, q.dtype)
         if kind not in self.plans:
             self.plan(kind)
         output = q.new_empty(len(q) + 1, q.shape[1], v.shape[2])  # padding goes to the last line
         for queries, keys, mask, outputs in self.plans[kind]:
             inputs = look_up(q, queries), look_up(k, keys), look_up(v, keys), mask
-            answers = eager(*inputs) if eager else fused(scale, *inputs)
+            answers = fused(scale, *inputs) if is_fused else eager(*inputs)
             output[outputs] = answers.to(output.dtype)
         return output[None, :-1]
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from shared import ranks
 from shared.errors import import_extra, require
 from shared.language.attention import PASS, in_force
+
+# peft refuses to adapt their out_proj, whose weights a fused kernel may read directly.
+FUSED_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def decoder_layers(network: Any) -> list[nn.Module]:
@@ -35,6 +38,8 @@ def add_lora(network: Any, rank: int, adapter: str | None) -> Any:
         for name, module in network.named_modules()
         if module in inside and type(module).__name__ in ("Linear", "FastLinear", "Conv1D")
     ]
+    if network.config.model_type in FUSED_MAMBAS:
+        targets = [name for name in targets if not name.endswith(".out_proj")]
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
     return peft.get_peft_model(network, config).eval()
 
@@ -88,9 +93,13 @@ def checkpoint_activations(network: Any) -> None:
 def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    contexts = nullcontext(), in_force(PASS.layout)  # for now, and for the backward pass
-    once = functools.partial(forward, **kwargs)
-    return checkpoint(once, *args, use_reentrant=False, context_fn=lambda: contexts)
+    layout = PASS.layout
+
+    def compute(*inputs: Any) -> Any:  # now, and again in the backward pass
+        with in_force(layout):
+            return forward(*inputs, **kwargs)
+
+    return checkpoint(compute, *args, use_reentrant=False)
 
 
 def shard(model: Any, device: torch.device) -> None:

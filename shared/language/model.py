@@ -74,8 +74,8 @@ class LanguageModel(nn.Module):
         """For `read`. A sampler gives its KVCache and its StateCache."""
         if not self.packs:
             return None
-        pictures = (self.two_way, self.placeholders[0]) if self.two_way and not static else ("", -1)
-        layout = Layout(branches, cache, self.device, *pictures, static)
+        image = self.placeholders[0] if self.two_way else -1
+        layout = Layout(branches, cache, self.device, self.two_way, image, static)
         if self.is_recurrent:
             if states:
                 pieces = states.pieces(branches)

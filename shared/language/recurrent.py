@@ -5,6 +5,7 @@ cut into pieces. They go through the model's own mixer as batches, and each piec
 state in which the piece before it ended. Gradients flow back through those states.
 """
 
+import copy
 import functools
 import inspect
 import itertools
@@ -195,7 +196,7 @@ class StateCache(Stores):
         return pieces
 
 
-def mixers(network: Any) -> list[nn.Module]:
+def mixers(network: Any) -> list[Any]:
     """In transformers, each has a convolution of its own, and takes the cache."""
     return [
         module
@@ -206,9 +207,9 @@ def mixers(network: Any) -> list[nn.Module]:
 
 
 @functools.cache
-def in_batches(kind: type) -> type:
+def in_batches(kind: Any) -> type:
     """A subclass that follows the schedule of the pass under way, if that has one."""
-    own: Any = kind.forward  # type: ignore[attr-defined]
+    own = kind.forward
 
     def forward(self: Any, hidden_states: Tensor, cache: Any = None, **options: Any) -> Tensor:
         if PASS.layout is None:
@@ -231,7 +232,8 @@ def can_resume(network: Any) -> bool:
     """Whether its mixers read a state before several tokens. Mamba's do so only before one."""
     width = network.get_input_embeddings().weight.shape[1]
     slot = torch.zeros(1, dtype=torch.long, device=network.device)
-    for mixer in {type(mixer): mixer for mixer in mixers(network)}.values():
+    for example in {type(mixer): mixer for mixer in mixers(network)}.values():
+        mixer = copy.deepcopy(example).float()
         cache = CallCache(states := Stores(1), mixer, Call(slot, slot, slot))
         mixer(hidden := torch.ones(1, 2, width, device=network.device), cache=cache)
         for table in states.tensors[mixer].values():
