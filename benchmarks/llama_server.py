@@ -1,6 +1,5 @@
 """llama.cpp as a peer: a Llama model in float32, behind a `llama-server` on loopback."""
 
-import json
 import socket
 import subprocess
 import tempfile
@@ -21,7 +20,6 @@ def write_gguf(name: str, path: Path) -> None:
     """llama.cpp's file format."""
     gguf = import_extra("gguf", "bench")
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    words = json.loads(hf.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str())["model"]
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_block_count(config.num_hidden_layers)
@@ -33,8 +31,9 @@ def write_gguf(name: str, path: Path) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(words["vocab"], key=words["vocab"].get))
-    writer.add_token_merges([" ".join(pair) for pair in words["merges"]])
+    # Only ids are compared. The server refuses a reply that is not UTF-8, so these are ASCII.
+    writer.add_token_list([f"t{i}" for i in range(config.vocab_size)])
+    writer.add_token_merges(["t 1"])
     writer.add_eos_token_id(config.eos_token_id)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, weight in model.requires_grad_(False).named_parameters():
@@ -61,7 +60,8 @@ def serving(
     def reply(prompt: list[int], length: int) -> int:
         settings = {"samplers": ["temperature"], "temperature": 1.0, "ignore_eos": True}
         answer = http.post("/completion", json={"prompt": prompt, "n_predict": length, **settings})
-        return answer.raise_for_status().json()["tokens_predicted"]
+        assert answer.is_success, answer.text
+        return answer.json()["tokens_predicted"]
 
     def is_ready() -> bool:
         with suppress(httpx2.ConnectError):

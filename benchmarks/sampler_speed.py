@@ -6,6 +6,7 @@ Each reply is made to end at a length drawn beforehand, so that all sides do the
 released sampler comes from the git history. Each figure has a fresh process.
 """
 
+import itertools
 import json
 import os
 import random
@@ -82,17 +83,17 @@ def plainrl(episodes: int) -> dict[str, float]:
 
 
 def llama_cpp(episodes: int, program: str) -> dict[str, float]:
-    """With its fused attention and without, whichever is faster."""
+    """At the fastest of its settings for fused attention and for one cache over all rows."""
     from llama_server import serving
 
     speeds = []
-    for fused in ("on", "off"):
-        server = serving(program, MODEL, ROWS, PROMPT + 512 + 1, "--flash-attn", fused)
+    for fused, cache in itertools.product(("on", "off"), ("--kv-unified", "--no-kv-unified")):
+        server = serving(program, MODEL, ROWS, PROMPT + 512 + 1, "--flash-attn", fused, cache)
         with server as reply, ThreadPoolExecutor(ROWS) as clients:
             start = time.perf_counter()
             tokens = sum(clients.map(reply, *zip(*work(episodes), strict=True)))
             speeds.append(tokens / (time.perf_counter() - start))
-    return {"tokens_per_s": max(speeds), "its_slower_way": min(speeds)}
+    return {"tokens_per_s": max(speeds), "at_its_slowest": min(speeds)}
 
 
 def hybrid(episodes: int) -> dict[str, float]:

@@ -223,7 +223,7 @@ def install(network: Any) -> bool:
     """Returns whether it has any mixer."""
     for mixer in (found := mixers(network)):
         if not hasattr(mixer, "follows_schedule"):
-            mixer.__class__ = in_batches(type(mixer))
+            mixer.__class__ = in_batches(mixer.__class__)
     return bool(found)
 
 
