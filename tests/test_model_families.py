@@ -105,6 +105,13 @@ def test_sampler_and_trainer_give_the_models_own_log_probabilities(name):
     assert_own_log_probs(policy, own, begun(prompts))
 
 
+def test_a_turn_may_end_on_an_id_that_the_tokenizer_lacks():
+    family("llama")
+    chat, messages = start().chat, tidy([{"role": "user", "content": "More."}])
+    assert chat.decode([271]) == ""
+    assert chat.observation(messages, "", 271).tokens == chat.observation(messages, "", 5).tokens
+
+
 def test_no_episode_passes_the_length_at_which_rope_changes():
     family("phi3", **LONG)
     assert start().chat.max_context == 128

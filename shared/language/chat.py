@@ -209,9 +209,10 @@ class Chat(template.Template):
         options = self.complete(options)
         self.check_shown(self.following, messages, options)
         text, closer = self.following(messages, options), self.decode([last_token])
-        before, found, rest = text.partition(closer)
-        if last_token in self.stop_ids and found and not self.special.sub("", before).strip():
-            text = rest  # the model has closed its turn itself
+        if closer and last_token in self.stop_ids:  # an id past the tokenizer's has no text
+            before, found, rest = text.partition(closer)
+            if found and not self.special.sub("", before).strip():
+                text = rest  # the model has closed its turn itself
         return self.segment(text + prefill, messages, closer if last_token in self.added else "")
 
     def following(self, messages: list[Message], options: Options) -> str:

@@ -82,7 +82,7 @@ def is_mergeable(layer: Any) -> bool:
     """Whether it is peft's wrapper of a linear layer, with plain LoRA. DoRA, say, is not."""
     if not (hasattr(layer, "lora_A") and is_linear(layer.base_layer)):
         return False
-    return not layer.lora_variant and not any(layer.lora_bias.values())
+    return not (layer.lora_variant or layer.disable_adapters or any(layer.lora_bias.values()))
 
 
 class PreparedLinear(nn.Module):
