@@ -195,6 +195,7 @@ def test_under_lora_the_model_is_narrowed_before_it_moves(tiny, monkeypatch):
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"activation_checkpointing": True}])
 def test_onednn_layers_give_the_same_samples_and_gradient(tiny, kind, settings, monkeypatch):
     monkeypatch.setattr(linear, "MKL_IS_SLOW", True)
+    monkeypatch.setattr(linear, "FEW_ROWS", 0)
     results = []
     for least in (10**9, 0):
         monkeypatch.setattr(linear, "LEAST_WEIGHTS", least)
@@ -206,6 +207,23 @@ def test_onednn_layers_give_the_same_samples_and_gradient(tiny, kind, settings, 
         policy.log_probs(episodes, [0, 1, 2])[0].sum().backward()
         results.append(([(e.tokens, e.log_probs) for e in episodes], gradient(policy)))
     assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["linear", "transposed", "lora"])
+def test_a_prepared_layer_equals_its_source_on_few_rows_and_on_many(kind, monkeypatch):
+    monkeypatch.setattr(linear, "FEW_ROWS", 3)
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(
+        (linear.Conv1D if kind == "transposed" else torch.nn.Linear)(400, 400)
+    )
+    if kind == "lora":
+        peft = pytest.importorskip("peft")
+        config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        peft.inject_adapter_in_model(config, layers)
+    with torch.no_grad():
+        prepared = linear.PreparedLinear(layers[0], torch.float32)
+        for x in (torch.randn(1, count, 400) for count in (1, 3, 4, 40)):
+            assert_close(prepared(x), layers(x), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"])

@@ -16,10 +16,12 @@ from transformers.pytorch_utils import Conv1D
 CPU = torch.cpu.get_capabilities()
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and CPU.get("avx2", False)
 HAS_BF16 = CPU.get("avx512_bf16", False)
+IS_AMD = "AMD" in CPU.get("cpu_name", "")
 # PyTorch's default, MKL, leaves AVX-512 unused on AMD's CPUs, and so runs at half their speed.
-MKL_IS_SLOW = HAS_ONEDNN and "AMD" in CPU.get("cpu_name", "") and CPU.get("avx512_f", False)
+MKL_IS_SLOW = HAS_ONEDNN and IS_AMD and CPU.get("avx512_f", False)
 LEAST_WEIGHTS = 100_000  # below that, a call to oneDNN costs more than it saves
 PACKED_FOR_ROWS = 32  # a hint: packed weights serve any number
+FEW_ROWS = 0 if IS_AMD else 3  # up to which MKL on the plain weights is the faster
 
 
 def onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -97,8 +99,12 @@ class PreparedLinear(nn.Module):
         self.prepare = functools.partial(prepared, layer, precision)
         self.matrix = nn.Buffer(self.prepare())
         self.product = onednn if self.matrix.is_mkldnn else nn.functional.linear
+        is_plain = isinstance(layer, nn.Linear) and self.weight.dtype == precision
+        self.may_skip_packed = is_plain and self.matrix.is_mkldnn
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.may_skip_packed and x.numel() <= FEW_ROWS * x.shape[-1]:
+            return nn.functional.linear(x, self.weight, self.bias)
         dtype = self.matrix.dtype
         bias = None if self.bias is None else self.bias.to(dtype)
         return self.product(x if x.dtype == dtype else x.to(dtype), self.matrix, bias)
