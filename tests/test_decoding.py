@@ -3,6 +3,7 @@
 import functools
 import random
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -122,7 +123,7 @@ def test_the_step_compiles_once_and_draws_the_same_tokens(name, backend, lora_ra
     # PyTorch takes another kernel for a convolution on 16 rows or more.
     graphs = 2 if name in ("qwen3_5_text", "lfm2", "granitemoehybrid") else 1
     assert 1 <= counters["stats"]["unique_graphs"] <= graphs and not counters["graph_break"]
-    assert len(shapes) > 60 and len(set(shapes)) <= 20  # each is a CUDA graph
+    assert len(shapes) > 60 and len(set(shapes)) <= 20  # CUDA graphs, for a size of the cache
 
 
 def test_a_compiled_step_finds_its_weights_and_cache_where_they_were():
@@ -166,6 +167,33 @@ def test_lora_samples_from_merged_weights_and_leaves_the_trainers_alone(settings
         expected = chosen(own_log_probs(policy, episode), episode)
         assert_close(torch.tensor(episode.log_probs), expected, atol=1e-4, rtol=0)
     assert_close(policy.model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_model_that_would_not_fit_twice_is_sampled_without_a_copy(lora_rank, monkeypatch):
+    family("llama")
+    policy = start(lora_rank=lora_rank)
+    size, replies = sum(weight.nbytes for weight in policy.model.parameters()), []
+    for total in (3 * size, 3 * size - 1):
+        memory = functools.partial(SimpleNamespace, total=total)
+        monkeypatch.setattr(linear.psutil, "virtual_memory", memory)
+        sampler = policy.sampler(0)
+        assert (sampler.model is policy.model) == (total < 3 * size)
+        replies.append([(x.tokens, x.log_probs) for _, x in sampler.replies(groups([9], 3), 5)])
+    assert_close(*replies, atol=1e-4, rtol=0)
+
+
+def test_a_layer_that_has_left_the_cpu_does_not_call_onednn(monkeypatch):
+    monkeypatch.setattr(linear, "onednn", lambda x, *_: pytest.fail(f"oneDNN on {x.device}"))
+    layer = linear.FastLinear(400, 300).to("meta")
+    assert layer(torch.empty(2, 400, device="meta")).shape == (2, 300)
+
+
+@pytest.mark.parametrize(("name", "graphed"), [("llama", True), ("mixtral", False)])
+def test_experts_stay_out_of_cuda_graphs(name, graphed, monkeypatch):
+    monkeypatch.setattr("shared.language.sampler.compiled", lambda *_: "graphed")
+    family(name, **FAMILIES[name][0])
+    assert (CompiledStep(start().model).read == "graphed") == graphed
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "lfm2"])

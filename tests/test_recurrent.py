@@ -135,3 +135,40 @@ def test_batches_take_each_token_once_after_the_state_before_it(seed):
         assert resumes or width == 1 or {piece.source for piece in batch} == {BLANK}
         states |= {target: (*states[source], *places) for places, source, target in batch}
     assert states == expected
+
+
+def test_an_episode_that_is_freed_during_a_step_leaves_no_state_behind(monkeypatch):
+    own, policy = family("qwen3_5_text", **DELTA), start()
+    policy.chat.stop_ids, sampler, held = set(), policy.sampler(0), begun([Segment([9] * 10)])
+    list(sampler.replies(held, 2))
+    keep = sampler.states.keep
+
+    def then_collected(rows):  # as the garbage collector, or another thread, may do
+        keep(rows)
+        held.clear()
+
+    monkeypatch.setattr(sampler.states, "keep", then_collected)
+    ((episode, reply),) = sampler.replies(begun([Segment(list(range(100, 170)))]), 1)
+    logits = own(input_ids=torch.tensor([episode.tokens]), use_cache=False).logits[0, -1]
+    assert reply.log_probs == pytest.approx(logits.log_softmax(-1)[reply.tokens].tolist(), abs=3e-4)
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("mamba2", [4]), ("mamba", [2, 2])])
+def test_a_micro_batch_counts_a_prompt_as_often_as_the_mixers_read_it(name, sizes):
+    family(name, **HYBRIDS[name])
+    policy, episodes = start(), begun([Segment(list(range(100)))] * 4)
+    policy.args.micro_batch_tokens = 256
+    for episode, reply in policy.sampler(0).replies(episodes, 4):
+        episode.add_reply(reply)
+    assert [len(part) for part in policy.micro_batches(episodes, [0, 1, 2, 3])] == sizes
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_every_adapter_is_reached_by_the_gradient(name):
+    pytest.importorskip("peft")
+    family(name, **HYBRIDS[name])
+    policy, episodes = start(lora_rank=2), begun([Segment(list(range(30)))])
+    for episode, reply in policy.sampler(0).replies(episodes, 4):
+        episode.add_reply(reply)
+    policy.log_probs(episodes, [0])[0].sum().backward()
+    assert [name for name, weight in policy.trainable.items() if weight.grad is None] == []

@@ -69,7 +69,8 @@ def speed(bench: Bench, **settings: Any) -> str:
     on_gpu = bench.device.type == "cuda"
     rows, reply = (128, 256) if on_gpu else (4, 4)
     policy, args = load(bench, SPEED_GB, 512, sample_batch_size=rows, **settings)
-    _, warm_up = play(policy, [PROMPT] * rows, reply)
+    # Twice, since the cache grows in the first, and each of its sizes has its own CUDA graphs.
+    warm_up = sum(play(policy, [PROMPT] * rows, reply)[1] for _ in range(2))
     episodes, seconds = play(policy, [PROMPT] * rows, reply)
     tokens = sum(len(episode.sampled) for episode in episodes)
     errors = step(policy, torch.optim.SGD(policy.parameters(), 1e-7), episodes[:4], args)

@@ -5,6 +5,8 @@ import os
 import re
 from dataclasses import dataclass, field
 
+import tyro
+
 from shared.errors import UserError, require, say
 from shared.flags import Adjustable, Count, Kwargs, Movable
 from shared.language.chat import Chat
@@ -39,6 +41,7 @@ class ExampleFlags(ModelFlags):
     skip_long_prompts: bool = False
     """Leave out and count the examples that do not fit the context, instead of stopping."""
     checkpoint_every: Adjustable[Count | None] = 100
+    compile: tyro.conf.Suppress[bool] = False  # cloning never samples
 
 
 def with_thought(chat: Chat, message: Message) -> Message:

@@ -37,6 +37,7 @@ def add_lora(network: Any, rank: int, adapter: str | None) -> Any:
         name
         for name, module in network.named_modules()
         if module in inside and type(module).__name__ in ("Linear", "FastLinear", "Conv1D")
+        if not name.endswith(".dt_proj")  # Mamba-1 reads this weight itself, past any adapter
     ]
     if network.config.model_type in FUSED_MAMBAS:
         targets = [name for name in targets if not name.endswith(".out_proj")]

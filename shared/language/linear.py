@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -61,7 +62,8 @@ class FastLinear(nn.Linear):
     """In float32 on a CPU, multiplies through oneDNN. In bf16, PyTorch itself does."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        # A sharded model goes to its GPU after `install`.
+        if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
             return super().forward(x)
         y = OneDnnProduct.apply(x.reshape(-1, self.in_features), self.weight)
         return (y if self.bias is None else y + self.bias).view(*x.shape[:-1], -1)
@@ -119,6 +121,13 @@ def prepared(layer: Any, precision: torch.dtype) -> Tensor:
     if suits_onednn(weight):
         return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), PACKED_FOR_ROWS)
     return weight
+
+
+def has_room_for_a_copy(network: Any) -> bool:
+    """Judged by the device's whole memory, so that a run does the same when it is repeated."""
+    on_gpu = network.device.type == "cuda"
+    total = torch.cuda.mem_get_info(network.device)[1] if on_gpu else psutil.virtual_memory().total
+    return sum(weight.nbytes for weight in network.parameters()) <= total / 3
 
 
 class SamplingView:

@@ -209,11 +209,12 @@ def join_features(features: list[dict[str, Any]]) -> SimpleNamespace:
 
 
 def split_by_tokens(
-    episodes: list[Episode], rows: list[int], budget: int, least: int = 0
+    episodes: list[Episode], rows: list[int], budget: int, least: int = 0, shares: bool = True
 ) -> list[list[int]]:
     """Cut `rows` into runs whose trees hold at most `budget` tokens, or a single episode.
 
     Each episode counts as at `least` so many. A prompt's episodes stay in one run if they fit.
+    A common beginning counts once only if the model `shares` it.
     """
 
     def prompt(row: int) -> list[int]:
@@ -221,10 +222,11 @@ def split_by_tokens(
         return context.tokens[: context.sampled[0]] if context.sampled else context.tokens
 
     def fits(run: list[int]) -> bool:
-        tree = PrefixTree()
-        for context in (context for row in run for context in episodes[row].contexts):
+        tree, contexts = PrefixTree(), [x for row in run for x in episodes[row].contexts]
+        for context in contexts:
             tree.add(Row(context))
-        return max(len(tree.nodes), least * len(run)) <= budget
+        tokens = len(tree.nodes) if shares else sum(len(context.tokens) for context in contexts)
+        return max(tokens, least * len(run)) <= budget
 
     runs: list[list[int]] = [[]]
     for _, members in itertools.groupby(rows, prompt):

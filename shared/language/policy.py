@@ -143,7 +143,8 @@ class Policy(RunPart):
         Sharded ranks must make the same number of forward passes, so one may be empty.
         """
         budget = self.args.micro_batch_tokens if self.packs else 0
-        pieces = split_by_tokens(episodes, rows, budget, STATE_TOKENS * self.model.is_recurrent)
+        least = STATE_TOKENS * self.model.is_recurrent
+        pieces = split_by_tokens(episodes, rows, budget, least, shares=self.mode.resumes)
         while len(pieces) % ranks.world_size():
             pieces.append([])
         yield from pieces[ranks.rank() :: ranks.world_size()]

@@ -20,7 +20,7 @@ from shared.language import recurrent
 from shared.language.attention import Branch, KVCache, Row, Stores, round_up
 from shared.language.chat import TEXT_OUTPUTS, Chat
 from shared.language.episodes import Episode, Reply
-from shared.language.linear import SamplingView
+from shared.language.linear import SamplingView, has_room_for_a_copy
 from shared.language.model import LanguageModel, Mode
 from shared.text_envs.messages import images_of, tidy
 
@@ -80,7 +80,8 @@ class TokenSampler(BaseSampler):
     ) -> None:
         """`budget` is the most tokens that one forward pass prefills."""
         self.source, self.chat, self.generator, self.budget = model, chat, generator, budget
-        self.view = SamplingView(model) if self.prepares_weights else None
+        prepares = self.prepares_weights and has_room_for_a_copy(model.network)
+        self.view = SamplingView(model) if prepares else None
         self.model: LanguageModel = self.view.model if self.view else model
         self.compiled = CompiledStep(self.model) if compile else None
         self.cache, self.states = KVCache(static=compile), recurrent.StateCache()
@@ -157,8 +158,9 @@ class TokenSampler(BaseSampler):
 
     def read(self, rows: list[Row]) -> Tensor:
         """Compute what the cache lacks of each row. Returns their last hidden states, [N, H]."""
+        living = list(self.cache.rows)  # held, so that no node with a state is freed meanwhile
         if self.model.is_recurrent:
-            self.states.keep(self.cache.rows)
+            self.states.keep(living)
         branches: dict[int, Branch] = {}  # by their last node, which equal rows share
         for row in rows:
             _, start, end = self.cache.add(row)
@@ -218,7 +220,9 @@ class CompiledStep:
     """
 
     def __init__(self, model: LanguageModel) -> None:
-        self.read = compiled(model.read, model.device)
+        # Routing tokens to experts may wait for the host, which a CUDA graph cannot do.
+        routes = any(hasattr(module, "experts") for module in model.modules())
+        self.read = torch.compile(model.read) if routes else compiled(model.read, model.device)
 
     def __call__(self, inputs: dict[str, Tensor], layout: Any, *caches: Stores) -> Tensor:
         open_size = torch._dynamo.maybe_mark_dynamic
