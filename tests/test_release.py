@@ -245,6 +245,7 @@ def test_the_releases_settings_give_its_weights_and_metrics(release, rerun, name
     if "llm" in name:
         tolerance, ours, theirs = 1e-5, ours["policy"]["weights"], theirs["policy"]["weights"]
         assert sum(x.sum() for x in noisy.values()) <= 0.005 * sum(map(torch.numel, ours.values()))
+        assert_close(ours, theirs, atol=10 * tolerance, rtol=0)  # the noisy ones too
         ours |= {key: torch.where(mask, theirs[key], ours[key]) for key, mask in noisy.items()}
     else:
         tolerance, ours, theirs = 0, ours["agent"], theirs["agent"]
