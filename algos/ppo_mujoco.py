@@ -24,11 +24,12 @@ Shapes: T steps, N environments, B samples in a minibatch, O observation size, A
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
+from torch.optim import Adam
 
 from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, mean_kl, minibatches
 from shared.cli import launch
@@ -37,6 +38,7 @@ from shared.flags import Adjustable, Count, Fraction, Positive, Weight
 from shared.hardware import compiled, init_torch
 from shared.make_envs import ControlFlags, make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer, categorical
+from shared.optimizers import Soap
 from shared.pretrained import FinetuneFlags, load_pretrained
 from shared.run import Run
 from shared.vector_env import VectorEnv
@@ -57,8 +59,10 @@ class Args(FinetuneFlags, ControlFlags):
     epochs: Count = 4
     """Passes over each rollout."""
 
+    optimizer: Literal["soap", "adam"] = "adam"
+    """SOAP is Adam along the principal axes of each layer's gradients."""
     lr: Adjustable[Positive] = 1.2e-3
-    """Adam's learning rate for the actor."""
+    """The actor's learning rate."""
     critic_lr: Adjustable[Positive] = 3e-3
     """The same for the critic."""
     anneal_lr: bool = True
@@ -261,10 +265,10 @@ def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
 # ---- Update ----
 
 
-def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
-    actor = [p for name, p in agent.named_parameters() if not name.startswith("critic.")]
-    groups = [{"params": list(part)} for part in (actor, agent.critic.parameters())]
-    return torch.optim.Adam(groups, eps=1e-5, fused=True)
+def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
+    actor = [(name, p) for name, p in agent.named_parameters() if not name.startswith("critic.")]
+    groups = [{"params": actor}, {"params": list(agent.critic.named_parameters())}]
+    return Soap(groups) if args.optimizer == "soap" else Adam(groups, eps=1e-5, fused=True)
 
 
 def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args: Args) -> float:
@@ -342,7 +346,7 @@ def main(args: Args) -> None:
             return
 
         load_pretrained(args, envs, agent)
-        optimizer = make_optimizer(agent)
+        optimizer = make_optimizer(agent, args)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
         loss_fn = compiled(ppo_loss, device) if args.compile else ppo_loss
 

@@ -109,6 +109,8 @@ def all_checks(bench: Bench) -> list[Check]:
     name = "ppo_llm.torchrun.bf16.run"
     add("torchrun", name, language.sharded, "ppo_llm", "bf16", shard_checkpoints="True")
 
+    for task in ("Hopper", "Ant"):
+        add("warp", f"warp.{task.lower()}.steps", control.warp_steps, f"{task}-v5")
     add("warp", "ppo_mujoco.warp.run", control.on_warp)
 
     add("3b", "3b.eager.speed", full_size.speed)

@@ -8,11 +8,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from common import read_metrics
 
 from envs import client
+from envs.mujoco_batch import TASKS
 from gpu_checks import stand_ins
 from gpu_checks.runner import need
 from gpu_checks.training import CPU, Bench, compare_gradients, train_and_resume, within
@@ -96,3 +98,25 @@ def on_warp(bench: Bench) -> str:
     assert rows[-1]["charts/return_last_100"] > 0, "the episodes earned nothing"
     speed = median(row["charts/SPS"] for row in rows)
     return "; ".join([f"{speed:,.0f} steps/s in {worlds} worlds", *within(rows, LIMITS)])
+
+
+def warp_steps(bench: Bench, task: str) -> str:
+    """Two short episodes of random actions, each from the same start as MuJoCo on the CPU."""
+    need("mujoco_warp", "warp")
+    worlds, gaps = 3, []
+    cpu, warp = (TASKS[task](gym.make(task), worlds, 1, warp=x) for x in (None, bench.device))
+    for robot in (cpu, warp):
+        robot.max_episode_steps = 10
+        robot.reset([1, 2, 3])
+    for _ in range(2):  # the second follows a reset by a CUDA graph
+        for name in ("qpos", "qvel", *cpu.kept):
+            getattr(warp, name)[:] = torch.tensor(getattr(cpu, name))
+        for actions in 0.4 * torch.rand(10, worlds, cpu.model.nu) - 0.2:
+            expected = cpu.step(actions.numpy(), cpu.nobody)
+            found = warp.step(actions.to(bench.device), warp.nobody)
+            for ours, theirs in zip(found[:4], expected[:4], strict=True):
+                exact = torch.tensor(theirs).double()
+                gaps.append(((ours.cpu().double() - exact).abs() / (1 + exact.abs())).max())
+    gap = torch.stack(gaps).max().item()
+    assert gap < 5e-3, f"a step differs from the CPU's by {gap:.1e}"
+    return f"steps within {gap:.0e} of the CPU's"
