@@ -57,7 +57,7 @@ def test_selection_by_group_name_and_wildcard(capsys):
     only = ("warp", "clone.f*", "fpo.run", "*.warp.*")
     assert gpu_check.main(gpu_check.Args(only=only, list=True)) == 0
     listed = capsys.readouterr().out.split()[1::2]
-    assert listed == ["fpo.run", "clone.flow.run", "ppo_mujoco.warp.run"]
+    assert listed == ["fpo.run", "clone.flow.run", *(x.name for x in CHECKS if x.group == "warp")]
     assert runner.select(CHECKS, []) == CHECKS
 
 
