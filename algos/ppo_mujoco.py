@@ -100,12 +100,8 @@ class Args(FinetuneFlags, ControlFlags):
 
     # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
     # so advantages lean on the observed rewards instead.
-    finetune_defaults: ClassVar[dict] = {
-        "lr": 1e-4,
-        "gae_lambda": 0.97,
-        "exploration": 0.0,
-        "weight_decay": 0.0,
-    }
+    finetune_defaults: ClassVar[dict] = {"lr": 1e-4, "gae_lambda": 0.97}
+    finetune_defaults |= {"exploration": 0.0, "weight_decay": 0.0}
 
     compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""

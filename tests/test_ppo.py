@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import last_json, rows, run_main
+from helpers import last_json, rows, run_main, same_weights
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -117,7 +117,7 @@ def test_each_step_decays_the_matrices_at_their_own_networks_rate(obs_size, give
     agent = ppo.Agent(obs_size, 1, False, args)
     for weight in agent.parameters():
         torch.nn.init.constant_(weight, 0.1)
-    optimizer = ppo.make_optimizer(agent)
+    optimizer = ppo.make_optimizer(agent, args)
     ppo.set_rates(optimizer, 0, 1, args)
     batch = {x: torch.zeros(4, 1) for x in ("old_log_prob", "old_value", "target", "advantage")}
     batch |= {"obs": torch.zeros(4, 1, obs_size), "action": torch.zeros(4, 1, 1)}
@@ -261,8 +261,22 @@ def test_a_gaussian_policys_deviation_is_logged():
     assert "charts/policy_std" not in rows("CartPole")[0]
 
 
-def test_categorical_policy_learns_cartpole(capsys):
-    run_main(ppo, "--env", "cartpole", "--total-steps", 80_000, "--run-dir", "run")
+def test_a_run_resumes_with_its_own_optimiser_to_the_same_end(monkeypatch):
+    flags = ["--total-steps", 192, "--num-envs", 4, "--num-steps", 8, "--minibatch-size", 16]
+    for name in ("adam", "soap"):
+        run_main(ppo, *flags, "--optimizer", name, "--run-dir", name)
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(ppo, "set_rates", lambda *a, f=ppo.set_rates: 1 / (a[1] - 3) and f(*a))
+            run_main(ppo, *flags, "--optimizer", name, "--run-dir", f"{name}-cut")
+        run_main(ppo, "--resume", "--run-dir", f"{name}-cut")
+        assert same_weights(name, f"{name}-cut")
+    assert not same_weights("adam", "soap")
+
+
+@pytest.mark.parametrize("optimizer", ["soap", "adam"])
+def test_categorical_policy_learns_cartpole(optimizer, capsys):
+    flags = ["--env", "cartpole", "--optimizer", optimizer, "--total-steps", 80_000]
+    run_main(ppo, *flags, "--run-dir", "run")
     run_main(ppo, "--eval", "--run-dir", "run")
     assert last_json(capsys.readouterr().out)["episodic_return"] > 150  # random play earns 22
 

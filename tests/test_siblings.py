@@ -51,14 +51,13 @@ def test_what_is_repeated_is_what_test_ppo_checks(script):
         "mlp",
         "linear",
         "add_advantages",
-        "make_optimizer",
         "set_rates",
     ):
         assert inspect.getsource(getattr(script, name)) == inspect.getsource(getattr(ppo, name))
-    for name in ("Actor", "bound_loss"):
+    for name in ("Actor", "bound_loss", "make_optimizer"):
         assert inspect.getsource(getattr(fpo, name)) == inspect.getsource(getattr(dppo, name))
     ours, theirs = ([field.name for field in fields(s.Args)] for s in (script, ppo))
-    assert set(theirs) - set(ours) == {"entropy_coef", "exploration", "weight_decay"}
+    assert set(theirs) - set(ours) == {"optimizer", "entropy_coef", "exploration", "weight_decay"}
     assert [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
 
 
