@@ -48,8 +48,13 @@ class Soap(torch.optim.Optimizer):
         """The covariances decay by the second beta. The axes are found every `refresh` steps."""
         settings = {"lr": lr, "betas": betas, "eps": eps, "refresh": refresh}
         super().__init__(named_parameters, settings)
-        if "param_names" not in self.param_groups[0]:
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if not (names := param_group.get("param_names")):
             raise TypeError("Soap pairs weights with biases by name. Pass named_parameters().")
+        if len(set(names)) < len(names):
+            raise ValueError("Two parameters have the same name. Give each network its own group.")
 
     @staticmethod
     def layers(group: dict[str, Any]) -> Iterator[list[Any]]:

@@ -109,3 +109,14 @@ def test_no_gradient_is_no_step_and_a_nan_reaches_the_weights():
 def test_parameters_without_names_are_refused():
     with pytest.raises(TypeError, match="named_parameters"):
         Soap(nn.Linear(1, 1).parameters())
+
+
+def test_two_parameters_of_one_name_are_refused():
+    """Only one of them would be trained."""
+    first, second = (list(nn.Linear(1, 1).named_parameters()) for _ in range(2))
+    with pytest.raises(ValueError, match="same name"):
+        Soap(first + second)
+    optimizer = Soap(first)
+    optimizer.add_param_group({"params": second})  # names may repeat between groups
+    with pytest.raises(ValueError, match="same name"):
+        optimizer.add_param_group({"params": [("w", nn.Parameter(torch.ones(1))) for _ in "ab"]})
