@@ -69,7 +69,7 @@ class Args(CloneFlags):
 def make_agent(obs_size: int, action_size: int, discrete: bool, args: Args) -> Any:
     if args.policy == "gaussian":
         require(args.horizon == 1, "A Gaussian policy predicts no chunks. Leave out --horizon.")
-        settings = ppo_mujoco.Args(hidden_size=args.hidden_size, depth=args.depth)
+        settings = ppo_mujoco.Args(hidden_size=args.hidden_size, depth=args.depth, layer_norm=False)
         return ppo_mujoco.Agent(obs_size, action_size, discrete, settings)
     require(not discrete, f"{args.env} has Discrete actions. Clone them with --policy gaussian.")
     trainer = fpo if args.policy == "flow" else dppo

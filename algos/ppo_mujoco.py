@@ -24,24 +24,27 @@ Shapes: T steps, N environments, B samples in a minibatch, O observation size, A
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
-from torch.optim import Adam
+from torch.optim import Adam, Optimizer
 
-from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, mean_kl, minibatches
+from shared.buffers import Past, RolloutBuffer, count_iterations, diagnostics, mean_kl, minibatches
 from shared.cli import launch
 from shared.evaluation import evaluate, score_and_keep_best
-from shared.flags import Adjustable, Count, Fraction, Positive, Weight
+from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
 from shared.hardware import compiled, init_torch
 from shared.make_envs import ControlFlags, make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer, categorical
-from shared.optimizers import Soap
+from shared.optimizers import Soap, decay_weights
 from shared.pretrained import FinetuneFlags, load_pretrained
 from shared.run import Run
 from shared.vector_env import VectorEnv
+
+Batch = dict[str, Tensor]
 
 
 @dataclass(kw_only=True)
@@ -58,6 +61,8 @@ class Args(FinetuneFlags, ControlFlags):
     """Samples in one optimiser step."""
     epochs: Count = 4
     """Passes over each rollout."""
+    replay: Whole = 0
+    """The critic also learns from this many of the latest rollouts."""
 
     optimizer: Literal["soap", "adam"] = "adam"
     """SOAP is Adam along the principal axes of each layer's gradients."""
@@ -65,8 +70,10 @@ class Args(FinetuneFlags, ControlFlags):
     """The actor's learning rate."""
     critic_lr: Adjustable[Positive] = 3e-3
     """The same for the critic."""
+    std_lr: Positive | None = None
+    """The same for the Gaussian policy's log standard deviation. None: the actor's."""
     anneal_lr: bool = True
-    """Lower both rates in a straight line to zero."""
+    """Lower the rates in a straight line to zero."""
     gamma: Fraction = 0.995
     """Discount per step."""
     gae_lambda: Fraction = 0.9
@@ -95,6 +102,8 @@ class Args(FinetuneFlags, ControlFlags):
     """Width of the hidden layers, in the actor and in the critic."""
     depth: Count = 2
     """The actor's hidden layers. The critic has two."""
+    layer_norm: bool = False
+    """Normalise each hidden layer, in the actor and in the critic."""
     init_std: Positive = 0.4
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
 
@@ -117,11 +126,11 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float, depth: int) -> nn.Sequential:
+def mlp(inputs: int, hidden: int, outputs: int, gain: float, depth: int, norm: bool) -> nn.Module:
     layers: list[nn.Module] = []
     for width in [inputs] + [hidden] * (depth - 1):
-        layers += [linear(width, hidden, math.sqrt(2)), nn.SiLU()]
-    return nn.Sequential(*layers, linear(hidden, outputs, output_gain))
+        layers += [linear(width, hidden, math.sqrt(2)), *[nn.LayerNorm(hidden)] * norm, nn.SiLU()]
+    return nn.Sequential(*layers, linear(hidden, outputs, gain))
 
 
 class Agent(nn.Module):
@@ -135,8 +144,8 @@ class Agent(nn.Module):
         self.discrete, self.choices = discrete, choices
         self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
         # A small last layer makes the first policy the same in every state: centred, or uniform.
-        self.actor = mlp(obs_size, args.hidden_size, action_size, 0.01, args.depth)
-        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0, depth=2)
+        self.actor = mlp(obs_size, args.hidden_size, action_size, 0.01, args.depth, args.layer_norm)
+        self.critic = mlp(obs_size, args.hidden_size, 1, gain=1.0, depth=2, norm=args.layer_norm)
         if not discrete:
             self.log_std = nn.Parameter(torch.full((action_size,), math.log(args.init_std)))
 
@@ -212,14 +221,13 @@ def ppo_loss(
 
     actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], args.clip)
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
+    if "past_obs" in minibatch:
+        past_error = agent.value(minibatch["past_obs"]) - minibatch["past_target"]
+        critic_loss = (critic_loss + 0.5 * past_error.square().mean()) / 2
     entropy = policy.entropy().mean()
     loss = actor_loss + args.value_coef * critic_loss - (args.entropy_coef + exploration) * entropy
-    return loss, {
-        "log_ratio": log_ratio,
-        "policy_loss": actor_loss,
-        "value_loss": critic_loss,
-        "entropy": entropy,
-    }
+    parts = {"policy_loss": actor_loss, "value_loss": critic_loss, "entropy": entropy}
+    return loss, parts | {"log_ratio": log_ratio}
 
 
 # ---- Rollout ----
@@ -261,46 +269,31 @@ def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
 # ---- Update ----
 
 
-def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
-    actor = [(name, p) for name, p in agent.named_parameters() if not name.startswith("critic.")]
-    groups = [{"params": actor}, {"params": list(agent.critic.named_parameters())}]
+def make_optimizer(agent: Agent, args: Args) -> Optimizer:
+    actor = {name: p for name, p in agent.named_parameters() if not name.startswith("critic.")}
+    parts = [actor, dict(agent.critic.named_parameters())]
+    if args.std_lr and not agent.discrete:
+        parts.append({"log_std": actor.pop("log_std")})
+    groups = [{"params": list(part.items())} for part in parts]
     return Soap(groups) if args.optimizer == "soap" else Adam(groups, eps=1e-5, fused=True)
 
 
-def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args: Args) -> float:
+def set_rates(optimizer: Optimizer, iteration: int, total: int, args: Args) -> float:
     """Returns the actor's rate. A pretrained actor waits until its new critic has some sense."""
     left = 1 - iteration / total if args.anneal_lr else 1.0
-    actor, critic = optimizer.param_groups
-    actor["lr"] = 0.0 if args.init_from and iteration < args.critic_warmup else args.lr * left
-    critic["lr"] = args.critic_lr * left
-    return actor["lr"]
-
-
-def exploration_weight(action_size: int, progress: float, args: Args) -> float:
-    """Entropy is a sum over actions, and noise costs more the more joints must work together."""
-    return args.exploration / max(action_size, action_size**2 / 3) * (1 - progress)
-
-
-@torch.no_grad()
-def decay_weights(optimizer: torch.optim.Optimizer, obs_size: int, args: Args) -> None:
-    """Only the layers' matrices shrink. AdamW would also pull log_std to 0, and so add noise."""
-    usual = 0.2 if obs_size > 64 else 0.0
-    decay = usual if args.weight_decay is None else args.weight_decay
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            if decay and weight.ndim == 2:
-                weight *= 1 - group["lr"] * decay
+    acting = 0.0 if args.init_from and iteration < args.critic_warmup else left
+    rates = [args.lr * acting, args.critic_lr * left, (args.std_lr or args.lr) * acting]
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):
+        group["lr"] = rate
+    return rates[0]
 
 
 def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    batch: Batch,
-    args: Args,
-    loss_fn: Callable,
-    exploration: Tensor,
+    agent: Agent, optimizer: Optimizer, batch: Batch, past: Past, args: Args, loss_fn: Callable
 ) -> dict[str, float]:
     parameters = list(agent.parameters())
+    usual_decay = 0.2 if batch["obs"].shape[-1] > 64 else 0.0
+    decay = usual_decay if args.weight_decay is None else args.weight_decay
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
         ratio_error = ppo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
@@ -310,14 +303,17 @@ def update(
             batch = add_advantages(agent, batch, args) | {"old_value": batch["old_value"]}
         # Observations are the widest columns to shuffle, and the loss reads only `obs`.
         samples = {name: x for name, x in batch.items() if name not in ("raw_obs", "next_obs")}
+        if args.replay:  # targets for earlier states, by what the critic knows now
+            earlier = add_advantages(agent, past.draw(), args)
+            samples |= {"past_obs": earlier["obs"], "past_target": earlier["target"]}
         record = []
         for minibatch in minibatches(samples, args.minibatch_size):
             optimizer.zero_grad()
-            loss, parts = loss_fn(agent, minibatch, args, exploration)
+            loss, parts = loss_fn(agent, minibatch, args)
             loss.backward()
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
-            decay_weights(optimizer, batch["obs"].shape[-1], args)
+            decay_weights(optimizer, decay)
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
 
@@ -344,19 +340,23 @@ def main(args: Args) -> None:
         load_pretrained(args, envs, agent)
         optimizer = make_optimizer(agent, args)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
+        past = Past(args.replay, args.num_steps, args.num_envs, envs.obs_size).to(device)
         loss_fn = compiled(ppo_loss, device) if args.compile else ppo_loss
 
         saved = {"agent": agent, "optimizer": optimizer, "reward_normalizer": reward_normalizer}
-        with Run(args, iterations, envs=envs, **saved) as run:
+        with Run(args, iterations, envs=envs, past=past, **saved) as run:
             for iteration in run:
                 lr = set_rates(optimizer, iteration, iterations, args)
                 steps = rollout(agent, envs, args, device)
                 reward_normalizer.update(steps["reward"], steps["first"])  # first of an episode
                 steps["reward"] = reward_normalizer(steps["reward"])
+                past.add(steps, iteration)
                 batch = add_advantages(agent, steps, args)
-                weight = exploration_weight(envs.action_size, iteration / iterations, args)
-                exploration = torch.tensor(weight, device=device)  # a new float would recompile
-                scalars = update(agent, optimizer, batch, args, loss_fn, exploration)
+                share = 1 / max(envs.action_size, envs.action_size**2 / 3)
+                weight = args.exploration * share * (1 - iteration / iterations)
+                # As a tensor, since each new float would be compiled anew.
+                exploring = partial(loss_fn, exploration=torch.tensor(weight, device=device))
+                scalars = update(agent, optimizer, batch, past, args, exploring)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 if not args.init_from:  # a pretrained policy keeps the statistics it knows
                     agent.normalizer.update(steps["raw_obs"])

@@ -1,4 +1,4 @@
-"""The on-policy buffer: filled by one rollout, read by one update, then thrown away."""
+"""The on-policy buffer, which one rollout fills and one update reads, and a critic's replay."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,12 +6,13 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shared.errors import require
 
 Batch = dict[str, Tensor]
 MOST_ENVS = 2**19
+ENDINGS = ("terminated", "truncated")
 # How the names begin of what is known only after a step. The rest is known when it is chosen.
 OUTCOME = ("reward", "terminated", "truncated", "timed_out", "first", "executed", "next_", "info/")
 
@@ -70,6 +71,34 @@ def close_gaps(batch: Batch, num_steps: int) -> Batch:
     # The cut counts as a time limit, so the last real `next_obs` is bootstrapped from.
     batch["truncated"][:-1] |= batch["first"][1:] & ~batch["terminated"][:-1]
     return batch
+
+
+class Past(nn.Module):
+    """The latest `size` rollouts, for a critic to go on learning from. Checkpoints hold them.
+
+    It keeps what an advantage is made of, and no actions: the actor stays on-policy.
+    """
+
+    def __init__(self, size: int, num_steps: int, num_envs: int, obs_size: int) -> None:
+        super().__init__()
+        rows = (size, num_envs, num_steps)  # a trajectory lies in one piece
+        columns = {name: torch.zeros(*rows, obs_size) for name in ("raw_obs", "next_obs")}
+        columns |= {name: torch.zeros(rows, dtype=torch.bool) for name in ENDINGS}
+        columns["reward"] = torch.zeros(rows)
+        for name, column in columns.items() if size else ():
+            self.register_buffer(name, column)
+
+    def add(self, rollout: Batch, iteration: int) -> None:
+        """It replaces the oldest. The first fills every place, so that none is empty."""
+        for name, column in self.named_buffers():
+            column[iteration % len(column) if iteration else ...] = rollout[name].transpose(0, 1)
+
+    def draw(self) -> Batch:
+        """[T, N, ...]: for each environment, its part of one of the rollouts, chosen at random."""
+        reward = self.get_buffer("reward")
+        envs = torch.arange(reward.shape[1], device=reward.device)
+        chosen = torch.randint_like(envs, len(reward))
+        return {name: x[chosen, envs].transpose(0, 1) for name, x in self.named_buffers()}
 
 
 def minibatches(batch: Batch, size: int) -> Iterator[Batch]:

@@ -31,6 +31,15 @@ def principal_axes(covariance: Tensor) -> Tensor:
     return torch.linalg.eigh(finite).eigenvectors.to(covariance.dtype)
 
 
+@torch.no_grad()
+def decay_weights(optimizer: torch.optim.Optimizer, decay: float) -> None:
+    """As AdamW does, but only to matrices: to pull a log_std to 0 would be to add noise."""
+    for group in optimizer.param_groups if decay else ():
+        for weight in group["params"]:
+            if weight.ndim == 2:
+                weight *= 1 - group["lr"] * decay
+
+
 class Soap(torch.optim.Optimizer):
     """Takes named parameters. A layer's bias is one more column of its weight matrix.
 

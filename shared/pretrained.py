@@ -14,7 +14,8 @@ from shared.storage.checkpoints import CHECKPOINT, load_checkpoint
 from shared.storage.resuming import Config, check_types, open_config
 from shared.vector_env import VectorEnv
 
-SHAPE: Config = {"hidden_size": 1, "horizon": 1, "depth": 2}  # if a script has no such flag
+# The flags that shape a policy's weights, each with its value in a script that lacks it.
+SHAPE: Config = {"hidden_size": 1, "horizon": 1, "depth": 2, "layer_norm": False}
 SAMPLER = ("policy", "replan", "denoise_steps", "init_std", "min_std", "noise_level")
 TRAINERS = {"gaussian": "ppo_mujoco.py", "flow": "fpo.py or dppo.py", "diffusion": "dppo.py"}
 

@@ -28,7 +28,7 @@ def collect(env="Pendulum", **settings):
 def learn(args, agent, batch, lr=1e-3, loss_fn=ppo.ppo_loss):
     optimizer = torch.optim.Adam(agent.parameters(), lr, fused=True)
     samples = ppo.add_advantages(agent, batch, args)
-    scalars = ppo.update(agent, optimizer, samples, args, loss_fn, ZERO)
+    scalars = ppo.update(agent, optimizer, samples, None, args, loss_fn)
     return scalars, int(next(iter(optimizer.state.values()))["step"])
 
 
@@ -101,15 +101,17 @@ def test_exploration_is_shared_among_the_actions_and_fades(monkeypatch):
     sizes = "--num-envs 2 --num-steps 4 --minibatch-size 8 --epochs 1 --total-steps 32"
     run_main(ppo, "--env", "Hopper", "--exploration", 1.2, *sizes.split())
     assert weights == pytest.approx([0.4, 0.3, 0.2, 0.1])
-    shares = [ppo.exploration_weight(size, 0.5, ppo.Args(exploration=2.4)) for size in (1, 3, 6)]
-    assert shares == pytest.approx([1.2, 0.4, 0.1])
+    for env, first in (("Pendulum", 1.2), ("Walker2d", 0.1)):
+        weights.clear()
+        run_main(ppo, "--env", env, "--exploration", 1.2, *sizes.split())
+        assert weights[0] == pytest.approx(first)
 
 
 @pytest.mark.parametrize(
     ("obs_size", "given", "decay"), [(64, None, 0), (65, None, 0.2), (3, 0.5, 0.5), (65, 0.0, 0)]
 )
 def test_each_step_decays_the_matrices_at_their_own_networks_rate(obs_size, given, decay):
-    def flat_loss(agent, minibatch, args, exploration):
+    def flat_loss(agent, minibatch, args):
         loss, parts = ppo.ppo_loss(agent, minibatch, args)
         return 0 * loss, parts
 
@@ -121,7 +123,7 @@ def test_each_step_decays_the_matrices_at_their_own_networks_rate(obs_size, give
     ppo.set_rates(optimizer, 0, 1, args)
     batch = {x: torch.zeros(4, 1) for x in ("old_log_prob", "old_value", "target", "advantage")}
     batch |= {"obs": torch.zeros(4, 1, obs_size), "action": torch.zeros(4, 1, 1)}
-    ppo.update(agent, optimizer, batch, args, flat_loss, ZERO)  # two steps
+    ppo.update(agent, optimizer, batch, None, args, flat_loss)  # two steps
     for name, weight in agent.named_parameters():
         rate = 0.5 if name.startswith("critic") else 0.1
         kept = (1 - rate * decay) ** 2 if name.endswith("weight") else 1
@@ -230,7 +232,7 @@ def test_only_a_kl_limit_reads_a_number_back_between_epochs(env, target_kl, monk
     tolist = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append("tolist") or tolist(x))
     with Spy():
-        ppo.update(agent, optimizer, samples, args, ppo.ppo_loss, ZERO)
+        ppo.update(agent, optimizer, samples, None, args, ppo.ppo_loss)
     # After the last epoch, when the GPU has nothing left to do: the logs' numbers.
     assert reads.index("tolist") == (3 if target_kl else 0)
     assert len(reads) - reads.index("tolist") == (2 if agent.discrete else 3)

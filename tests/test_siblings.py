@@ -4,6 +4,7 @@ import inspect
 import json
 from dataclasses import fields, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -45,20 +46,30 @@ def collect(script, *flags):
 
 @pytest.mark.parametrize("script", [fpo, dppo])
 def test_what_is_repeated_is_what_test_ppo_checks(script):
-    for name in (
-        "gae",
-        "value_loss",
-        "mlp",
-        "linear",
-        "add_advantages",
-        "set_rates",
-    ):
+    for name in ("gae", "value_loss", "linear", "add_advantages"):
         assert inspect.getsource(getattr(script, name)) == inspect.getsource(getattr(ppo, name))
-    for name in ("Actor", "bound_loss", "make_optimizer"):
+    for name in ("Actor", "bound_loss", "mlp", "make_optimizer", "set_rates"):
         assert inspect.getsource(getattr(fpo, name)) == inspect.getsource(getattr(dppo, name))
     ours, theirs = ([field.name for field in fields(s.Args)] for s in (script, ppo))
-    assert set(theirs) - set(ours) == {"optimizer", "entropy_coef", "exploration", "weight_decay"}
+    gaussian = {"entropy_coef", "exploration", "std_lr"}
+    assert set(theirs) - set(ours) == gaussian | {
+        "optimizer",
+        "weight_decay",
+        "replay",
+        "layer_norm",
+    }
     assert [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
+
+
+@pytest.mark.parametrize("iteration", [0, 25])
+def test_fpo_builds_its_networks_and_sets_its_rates_as_ppo_does(iteration):
+    assert repr(fpo.mlp(3, 5, 2, 0.1, 3)) == repr(ppo.mlp(3, 5, 2, 0.1, 3, norm=False))
+    rates = []
+    for script in (fpo, ppo):
+        optimizer = SimpleNamespace(param_groups=[{}, {}])
+        args = script.Args(lr=1.0, critic_lr=2.0, init_from="clone")
+        rates.append((script.set_rates(optimizer, iteration, 50, args), optimizer.param_groups))
+    assert rates[0] == rates[1]
 
 
 @PAIRINGS

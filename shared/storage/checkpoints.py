@@ -145,6 +145,8 @@ def best_score(folder: Path, run_id: str, scored_on: Any = None) -> float:
 
 def restore(checkpoint: dict[str, Any], parts: Mapping[str, Stateful]) -> None:
     for name, part in parts.items():
+        if name not in checkpoint["state"] and part.state_dict() == {}:  # a new part, switched off
+            continue
         try:
             part.load_state_dict(with_arrays(checkpoint["state"][name]))
         except (KeyError, RuntimeError, ValueError) as error:

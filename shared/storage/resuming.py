@@ -43,7 +43,7 @@ MIGRATIONS: list[Migration] = [
     added(refresh_advantages=False, exploration=0.0, weight_decay=0.0),
     added(whole_chunk=False, bound_coef=0.0, relative_ratio=False, advantage_shift=0.0),
     added(compile=False),
-    added(optimizer="adam"),
+    added(optimizer="adam", replay=0, std_lr=None, layer_norm=False),
 ]
 
 
