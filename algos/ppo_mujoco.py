@@ -221,7 +221,7 @@ def ppo_loss(
 
     actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], args.clip)
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
-    if "past_obs" in minibatch:
+    if "past_obs" in minibatch:  # under --replay, half of the critic's loss is on earlier states
         past_error = agent.value(minibatch["past_obs"]) - minibatch["past_target"]
         critic_loss = (critic_loss + 0.5 * past_error.square().mean()) / 2
     entropy = policy.entropy().mean()
@@ -283,7 +283,7 @@ def set_rates(optimizer: Optimizer, iteration: int, total: int, args: Args) -> f
     left = 1 - iteration / total if args.anneal_lr else 1.0
     acting = 0.0 if args.init_from and iteration < args.critic_warmup else left
     rates = [args.lr * acting, args.critic_lr * left, (args.std_lr or args.lr) * acting]
-    for group, rate in zip(optimizer.param_groups, rates, strict=False):
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):  # --std-lr adds a third
         group["lr"] = rate
     return rates[0]
 

@@ -121,6 +121,7 @@ def make_envs(
         )
     if envs.discrete and not (args.eval or args.resume):
         flags.warn_if_changed(args, "init_std", "on discrete actions")
+        flags.warn_if_changed(args, "std_lr", "on discrete actions")
     return envs
 
 
