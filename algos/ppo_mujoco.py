@@ -9,12 +9,11 @@ Paper: Schulman et al. 2017, arxiv.org/abs/1707.06347. The equations: docs/ppo.m
 Where we depart from the paper:
 - A time limit is bootstrapped from the final observation instead of counting as a failure.
 - Observations, rewards and advantages are normalised, and gradients are clipped.
-- Advantages are estimated again before each epoch.
+- The optimiser is SOAP, with weight decay. The networks have layer norms, and SiLU for tanh.
+- The critic also learns from the latest few rollouts, and advantages are renewed each epoch.
 - An entropy bonus that fades over the run keeps the policy from settling on its first gait.
-- Weights decay where there are many observations, which a small rollout would overfit.
 - Many short rollouts and a few large minibatches replace one long rollout and many small ones.
-- The networks use SiLU instead of tanh, and the policy starts with less noise.
-- The critic has its own learning rate, gamma is higher and lambda is lower.
+- The critic and the noise have their own learning rates, gamma is higher and lambda is lower.
 
     python algos/ppo_mujoco.py --env Hopper
 
@@ -61,27 +60,29 @@ class Args(FinetuneFlags, ControlFlags):
     """Samples in one optimiser step."""
     epochs: Count = 4
     """Passes over each rollout."""
-    replay: Whole = 0
+    replay: Whole = 8
     """The critic also learns from this many of the latest rollouts."""
 
-    optimizer: Literal["soap", "adam"] = "adam"
+    optimizer: Literal["soap", "adam"] = "soap"
     """SOAP is Adam along the principal axes of each layer's gradients."""
-    lr: Adjustable[Positive] = 1.2e-3
+    lr: Adjustable[Positive] = 1.5e-3
     """The actor's learning rate."""
     critic_lr: Adjustable[Positive] = 3e-3
     """The same for the critic."""
-    std_lr: Positive | None = None
+    std_lr: Positive | None = 4.5e-3
     """The same for the Gaussian policy's log standard deviation. None: the actor's."""
     anneal_lr: bool = True
     """Lower the rates in a straight line to zero."""
     gamma: Fraction = 0.995
     """Discount per step."""
-    gae_lambda: Fraction = 0.9
+    gae_lambda: Fraction = 0.8
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
     refresh_advantages: bool = True
     """Estimate the advantages again before each epoch, with what the critic has learned."""
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
+    min_advantage_std: Weight = 0.015
+    """A smaller deviation counts as this, so that a stuck policy feels the entropy bonus more."""
     clip: Positive = 0.2
     """How far an importance ratio may move from 1 and still be rewarded."""
     value_clip: Positive | None = None
@@ -90,10 +91,10 @@ class Args(FinetuneFlags, ControlFlags):
     """Weight of the value loss."""
     entropy_coef: Weight = 0.0
     """Weight of the entropy bonus."""
-    exploration: Weight = 0.1
+    exploration: Weight = 0.07
     """More weight for that bonus: shared among the actions, and lowered to zero over the run."""
-    weight_decay: Weight | None = None
-    """Shrinks the layers' weights as in AdamW. None: 0.2 above 64 observations, and else 0."""
+    weight_decay: Weight = 0.03
+    """Shrinks the layers' weights as in AdamW."""
     max_grad_norm: Positive = 0.5
     """Longer gradients are scaled down to this length."""
     target_kl: Positive | None = None
@@ -102,15 +103,15 @@ class Args(FinetuneFlags, ControlFlags):
     """Width of the hidden layers, in the actor and in the critic."""
     depth: Count = 2
     """The actor's hidden layers. The critic has two."""
-    layer_norm: bool = False
+    layer_norm: bool = True
     """Normalise each hidden layer, in the actor and in the critic."""
     init_std: Positive = 0.4
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
 
-    # With --init-from, these replace the defaults above. A new critic undervalues staying alive,
-    # so advantages lean on the observed rewards instead.
-    finetune_defaults: ClassVar[dict] = {"lr": 1e-4, "gae_lambda": 0.97}
-    finetune_defaults |= {"exploration": 0.0, "weight_decay": 0.0}
+    # With --init-from, these replace the defaults above. docs/clone.md gives the reasons.
+    finetune_defaults: ClassVar[dict] = {"optimizer": "adam", "lr": 1e-4, "std_lr": None}
+    finetune_defaults |= {"gae_lambda": 0.97, "replay": 0, "weight_decay": 0.0}
+    finetune_defaults |= {"exploration": 0.0, "min_advantage_std": 0.0}
 
     compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""
@@ -129,7 +130,8 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
 def mlp(inputs: int, hidden: int, outputs: int, gain: float, depth: int, norm: bool) -> nn.Module:
     layers: list[nn.Module] = []
     for width in [inputs] + [hidden] * (depth - 1):
-        layers += [linear(width, hidden, math.sqrt(2)), *[nn.LayerNorm(hidden)] * norm, nn.SiLU()]
+        layers.append(linear(width, hidden, math.sqrt(2)))
+        layers += [nn.LayerNorm(hidden), nn.SiLU()] if norm else [nn.SiLU()]
     return nn.Sequential(*layers, linear(hidden, outputs, gain))
 
 
@@ -221,7 +223,7 @@ def ppo_loss(
 
     actor_loss = clipped_policy_loss(ratio, minibatch["advantage"], args.clip)
     critic_loss = value_loss(value, minibatch["old_value"], minibatch["target"], args.value_clip)
-    if "past_obs" in minibatch:  # under --replay, half of the critic's loss is on earlier states
+    if "past_obs" in minibatch:  # half of the critic's loss is on earlier states
         past_error = agent.value(minibatch["past_obs"]) - minibatch["past_target"]
         critic_loss = (critic_loss + 0.5 * past_error.square().mean()) / 2
     entropy = policy.entropy().mean()
@@ -262,7 +264,8 @@ def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
     advantage = gae(batch["reward"], value, next_value, *ends, args.gamma, args.gae_lambda)
     target = value + advantage
     if args.normalize_advantages:
-        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        std = (advantage.std() + 1e-8).clamp(min=args.min_advantage_std)
+        advantage = (advantage - advantage.mean()) / std
     return batch | {"obs": obs, "old_value": value, "target": target, "advantage": advantage}
 
 
@@ -292,8 +295,6 @@ def update(
     agent: Agent, optimizer: Optimizer, batch: Batch, past: Past, args: Args, loss_fn: Callable
 ) -> dict[str, float]:
     parameters = list(agent.parameters())
-    usual_decay = 0.2 if batch["obs"].shape[-1] > 64 else 0.0
-    decay = usual_decay if args.weight_decay is None else args.weight_decay
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
         ratio_error = ppo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
@@ -313,7 +314,7 @@ def update(
             loss.backward()
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
-            decay_weights(optimizer, decay)
+            decay_weights(optimizer, args.weight_decay)
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
 
@@ -352,8 +353,7 @@ def main(args: Args) -> None:
                 steps["reward"] = reward_normalizer(steps["reward"])
                 past.add(steps, iteration)
                 batch = add_advantages(agent, steps, args)
-                share = 1 / max(envs.action_size, envs.action_size**2 / 3)
-                weight = args.exploration * share * (1 - iteration / iterations)
+                weight = args.exploration / envs.action_size * (1 - iteration / iterations)
                 # As a tensor, since each new float would be compiled anew.
                 exploring = partial(loss_fn, exploration=torch.tensor(weight, device=device))
                 scalars = update(agent, optimizer, batch, past, args, exploring)

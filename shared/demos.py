@@ -16,7 +16,7 @@ from shared.flags import Fraction, Movable, is_remote, same_env
 from shared.formats.demo_files import Demos, read_demos
 from shared.make_envs import RecordingFlags, check_memory, free_bytes, require_room
 from shared.simulators.spaces import ActionMap, Interface, ObservationMap
-from shared.storage.checkpoints import peek
+from shared.storage.resuming import peek
 
 SLACK = 1e-3  # rounding in a file's scaling may take an action this far past its bound
 

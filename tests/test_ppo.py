@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from algos import ppo_mujoco as ppo
+from shared.buffers import Past
 from shared.make_envs import make_envs
 
 CPU, ZERO = torch.device("cpu"), torch.tensor(0.0)
@@ -25,10 +26,16 @@ def collect(env="Pendulum", **settings):
         return args, agent, ppo.rollout(agent, envs, args, CPU)
 
 
+def past_of(args, batch):
+    past = Past(args.replay, args.num_steps, args.num_envs, batch["raw_obs"].shape[-1])
+    past.add(batch, 0)
+    return past
+
+
 def learn(args, agent, batch, lr=1e-3, loss_fn=ppo.ppo_loss):
     optimizer = torch.optim.Adam(agent.parameters(), lr, fused=True)
     samples = ppo.add_advantages(agent, batch, args)
-    scalars = ppo.update(agent, optimizer, samples, None, args, loss_fn)
+    scalars = ppo.update(agent, optimizer, samples, past_of(args, batch), args, loss_fn)
     return scalars, int(next(iter(optimizer.state.values()))["step"])
 
 
@@ -89,6 +96,14 @@ def test_value_loss_with_and_without_clipping():
     assert ppo.value_loss(value, old, target, 0.5).item() == pytest.approx((6.25 + 9) / 4)
 
 
+@pytest.mark.parametrize(("size", "wanted"), [(2.0, 1), (0.02, 1), (0.003, 0.2), (0.0, 0)])
+def test_only_advantages_that_differ_enough_are_scaled_to_unit_variance(size, wanted):
+    args, agent, batch = collect(num_envs=1, num_steps=3, gamma=0.0)
+    agent.value = lambda obs: torch.zeros(obs.shape[:-1])
+    batch["reward"] = column(-size, 0, size)  # their standard deviation is `size`
+    assert_close(ppo.add_advantages(agent, batch, args)["advantage"], column(-wanted, 0, wanted))
+
+
 def test_exploration_is_shared_among_the_actions_and_fades(monkeypatch):
     weights, ppo_loss = [], ppo.ppo_loss
 
@@ -101,21 +116,19 @@ def test_exploration_is_shared_among_the_actions_and_fades(monkeypatch):
     sizes = "--num-envs 2 --num-steps 4 --minibatch-size 8 --epochs 1 --total-steps 32"
     run_main(ppo, "--env", "Hopper", "--exploration", 1.2, *sizes.split())
     assert weights == pytest.approx([0.4, 0.3, 0.2, 0.1])
-    for env, first in (("Pendulum", 1.2), ("Walker2d", 0.1)):
+    for env, first in (("Pendulum", 1.2), ("Walker2d", 0.2)):
         weights.clear()
         run_main(ppo, "--env", env, "--exploration", 1.2, *sizes.split())
         assert weights[0] == pytest.approx(first)
 
 
-@pytest.mark.parametrize(
-    ("obs_size", "given", "decay"), [(64, None, 0), (65, None, 0.2), (3, 0.5, 0.5), (65, 0.0, 0)]
-)
-def test_each_step_decays_the_matrices_at_their_own_networks_rate(obs_size, given, decay):
+@pytest.mark.parametrize(("obs_size", "decay"), [(3, 0.5), (65, 0.5), (65, 0.0)])
+def test_each_step_decays_the_matrices_at_their_own_networks_rate(obs_size, decay):
     def flat_loss(agent, minibatch, args):
         loss, parts = ppo.ppo_loss(agent, minibatch, args)
         return 0 * loss, parts
 
-    args = ppo.Args(weight_decay=given, lr=0.1, critic_lr=0.5, epochs=1, minibatch_size=2)
+    args = ppo.Args(weight_decay=decay, lr=0.1, critic_lr=0.5, epochs=1, minibatch_size=2, replay=0)
     agent = ppo.Agent(obs_size, 1, False, args)
     for weight in agent.parameters():
         torch.nn.init.constant_(weight, 0.1)
@@ -126,7 +139,7 @@ def test_each_step_decays_the_matrices_at_their_own_networks_rate(obs_size, give
     ppo.update(agent, optimizer, batch, None, args, flat_loss)  # two steps
     for name, weight in agent.named_parameters():
         rate = 0.5 if name.startswith("critic") else 0.1
-        kept = (1 - rate * decay) ** 2 if name.endswith("weight") else 1
+        kept = (1 - rate * decay) ** 2 if weight.ndim == 2 else 1
         assert weight.unique().tolist() == pytest.approx([0.1 * kept]), name
 
 
@@ -227,12 +240,12 @@ def test_only_a_kl_limit_reads_a_number_back_between_epochs(env, target_kl, monk
             return function(*args, **(kwargs or {}))
 
     args, agent, batch = collect(env, epochs=3, target_kl=target_kl)
-    samples = ppo.add_advantages(agent, batch, args)
+    samples, past = ppo.add_advantages(agent, batch, args), past_of(args, batch)
     optimizer = torch.optim.Adam(agent.parameters(), fused=True)
     tolist = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append("tolist") or tolist(x))
     with Spy():
-        ppo.update(agent, optimizer, samples, None, args, ppo.ppo_loss)
+        ppo.update(agent, optimizer, samples, past, args, ppo.ppo_loss)
     # After the last epoch, when the GPU has nothing left to do: the logs' numbers.
     assert reads.index("tolist") == (3 if target_kl else 0)
     assert len(reads) - reads.index("tolist") == (2 if agent.discrete else 3)
@@ -256,9 +269,9 @@ def test_learning_rate_falls_in_a_straight_line():
 
 
 def test_a_gaussian_policys_deviation_is_logged():
-    sizes = "--total-steps 8 --num-envs 2 --num-steps 4 --minibatch-size 8 --init-std 0.7 --lr 1e-9"
+    sizes = "--total-steps 8 --num-envs 2 --num-steps 4 --minibatch-size 8 --init-std 0.7"
     for env in ("Pendulum", "CartPole"):
-        run_main(ppo, "--env", env, *sizes.split(), "--run-dir", env)
+        run_main(ppo, "--env", env, *sizes.split(), "--std-lr", 1e-9, "--run-dir", env)
     assert rows("Pendulum")[0]["charts/policy_std"] == pytest.approx(0.7)
     assert "charts/policy_std" not in rows("CartPole")[0]
 

@@ -2,6 +2,7 @@
 settings give its weights, and its flags, public names and commands stay."""
 
 import ast
+import dataclasses
 import functools
 import html
 import importlib
@@ -30,6 +31,7 @@ from torch.testing import assert_close
 import algos
 from shared.cli import parse_args
 from shared.language.policy import Policy
+from shared.storage.resuming import is_provenance, open_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* found in sys.modules")  # runpy's
 
@@ -203,9 +205,11 @@ def as_flags(settings):
 
 
 def settings_of(folder):
-    """Every flag of the script that wrote it, since config.json holds them all."""
-    provenance = r"run_id|command|git_commit|script_sha256|\w+_version"
-    return {name: x for name, x in config_of(folder).items() if not re.fullmatch(provenance, name)}
+    """Every flag of the script that wrote it, and what today's script needs to do the same."""
+    flags = {field.name for field in dataclasses.fields(todays_script(Path(folder).name).Args)}
+    config = open_config(str(folder), flags=flags)
+    assert config.keys() >= config_of(folder).keys()
+    return {name: x for name, x in config.items() if not is_provenance(name)}
 
 
 @pytest.fixture

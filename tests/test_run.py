@@ -110,7 +110,7 @@ def test_a_migration_that_renames_a_flag_lets_a_stored_run_resume(monkeypatch):
     with pytest.raises(UserError, match="has no --discount"):
         run_main(ppo, *resume)
 
-    def rename(config, _):
+    def rename(config, *_):
         return {"gamma" if name == "discount" else name: x for name, x in config.items()}
 
     monkeypatch.setattr(resuming, "MIGRATIONS", [*resuming.MIGRATIONS, rename])

@@ -46,12 +46,12 @@ def collect(script, *flags):
 
 @pytest.mark.parametrize("script", [fpo, dppo])
 def test_what_is_repeated_is_what_test_ppo_checks(script):
-    for name in ("gae", "value_loss", "linear", "add_advantages"):
+    for name in ("gae", "value_loss", "linear"):
         assert inspect.getsource(getattr(script, name)) == inspect.getsource(getattr(ppo, name))
-    for name in ("Actor", "bound_loss", "mlp", "make_optimizer", "set_rates"):
+    for name in ("Actor", "add_advantages", "bound_loss", "mlp", "make_optimizer", "set_rates"):
         assert inspect.getsource(getattr(fpo, name)) == inspect.getsource(getattr(dppo, name))
     ours, theirs = ([field.name for field in fields(s.Args)] for s in (script, ppo))
-    gaussian = {"entropy_coef", "exploration", "std_lr"}
+    gaussian = {"entropy_coef", "exploration", "min_advantage_std", "std_lr"}
     assert set(theirs) - set(ours) == gaussian | {
         "optimizer",
         "weight_decay",
@@ -59,6 +59,14 @@ def test_what_is_repeated_is_what_test_ppo_checks(script):
         "layer_norm",
     }
     assert [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_fpo_estimates_advantages_as_ppo_does(normalize):
+    args, agent, steps = collect(fpo, "--env", "Pendulum")
+    args.normalize_advantages = normalize
+    theirs = ppo.add_advantages(agent, steps, SimpleNamespace(**vars(args), min_advantage_std=0))
+    assert_close(fpo.add_advantages(agent, steps, args), theirs, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("iteration", [0, 25])

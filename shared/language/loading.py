@@ -22,7 +22,6 @@ from shared.flags import Adjustable, Count, Kwargs, Movable, PerCall, Positive, 
 from shared.hardware import fingerprint
 from shared.language.chat import Chat, adapter_base
 from shared.language.large_models import add_lora, load_adapter, merged, on_disk, shaped_like
-from shared.storage.checkpoints import peek
 from shared.storage.files import (
     check_weights,
     lasting_name,
@@ -31,6 +30,7 @@ from shared.storage.files import (
     read_note,
     versions,
 )
+from shared.storage.resuming import peek
 from shared.text_envs.contract import checked_options
 
 MAX_ADAPTERS = 16  # each the base of the next

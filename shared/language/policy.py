@@ -21,7 +21,8 @@ from shared.language.loading import ModelFlags, StartingModel
 from shared.language.model import LanguageModel, split_by_tokens
 from shared.language.sampler import BaseSampler, TokenSampler, probe
 from shared.run import Run, RunPart
-from shared.storage.checkpoints import BEST, best_score, load_checkpoint, peek, write_checkpoint
+from shared.storage.checkpoints import BEST, best_score, load_checkpoint, write_checkpoint
+from shared.storage.resuming import peek
 
 LARGE = 250_000_000  # trained parameters, from which ranks save their own shards
 MAX_MISMATCHES = 3  # iterations in a row, since one rare token can throw a single estimate off

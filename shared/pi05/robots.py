@@ -19,7 +19,7 @@ from shared.pi05 import files
 from shared.pi05.model import Backbone, Expert
 from shared.remote.plugrl import Observation
 from shared.run import Run, RunPart
-from shared.storage.checkpoints import peek
+from shared.storage.resuming import peek
 
 
 @dataclass(kw_only=True)

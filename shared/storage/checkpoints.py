@@ -10,7 +10,6 @@ import uuid
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -21,10 +20,10 @@ from torch import Tensor
 from shared import ranks
 from shared.errors import UserError, describe, require, warn
 from shared.storage.files import atomic_write, set_aside
-from shared.storage.resuming import open_config
+from shared.storage.resuming import CHECKPOINT, open_config
 
 FORMAT_VERSION = 1
-CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
+BEST = "best.pt"
 COPY_LIMIT = 2**22  # parameters; a part with more is too large to copy at every iteration
 NUMPY = "numpy as tensor"  # the key under which an array is stored
 PLACEHOLDER = "in the shards as"
@@ -154,14 +153,6 @@ def restore(checkpoint: dict[str, Any], parts: Mapping[str, Stateful]) -> None:
                 f"The checkpoint's {name} does not fit this script ({describe(error)[:300]}).\n"
                 "Use the script and the environment that wrote it."
             ) from error
-
-
-def peek(folder: str | Path, part: str) -> dict[str, Any]:
-    """One part's state, quickly and unchecked, or nothing. load_checkpoint says what is wrong."""
-    with suppress(Exception):
-        checkpoint = torch.load(Path(folder, CHECKPOINT), "cpu", weights_only=True, mmap=True)
-        return dict(checkpoint["state"][part])
-    return {}
 
 
 def is_unused(folder: Path) -> bool:

@@ -8,10 +8,13 @@ import json
 import os
 import sys
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from importlib.machinery import all_suffixes
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Protocol, Union, get_args, get_origin
+
+import torch
 
 from shared.errors import UserError, import_user_module, is_users, require
 from shared.flags import flag, flag_types, is_remote, marked, same_env
@@ -19,8 +22,10 @@ from shared.storage.files import read_json
 from shared.storage.secrets import HIDDEN, masked, without_secrets
 
 Config = dict[str, Any]
-Migration = Callable[[Config, Collection[str]], Config]  # also given the opening script's flags
+# It is also given the flags of the script that opens the run, and the run's folder.
+Migration = Callable[[Config, Collection[str], str], Config]
 
+CHECKPOINT = "checkpoint.pt"
 NAMING_CODE = ("env", "env_wrappers", "reward", "tools", "env_kwargs", "processor_kwargs")
 UNSAFE_OPTIONS = ("trust_remote_code", "risk_my_files_and_network")
 
@@ -34,7 +39,29 @@ class Flags(Protocol):
 
 def added(**values: Any) -> Migration:
     """New flags, each with the value that does what a run without that flag did."""
-    return lambda config, flags: {k: x for k, x in values.items() if k in flags} | config
+    return lambda config, flags, _: {k: x for k, x in values.items() if k in flags} | config
+
+
+def peek(folder: str | Path, part: str) -> dict[str, Any]:
+    """One part's state, quickly and unchecked, or nothing. load_checkpoint says what is wrong."""
+    with suppress(Exception):
+        checkpoint = torch.load(Path(folder, CHECKPOINT), "cpu", weights_only=True, mmap=True)
+        return dict(checkpoint["state"][part])
+    return {}
+
+
+def without_size_rules(config: Config, flags: Collection[str], folder: str) -> Config:
+    """Release 2737d59's PPO took its weight decay and its entropy bonus from the task's sizes."""
+    if "replay" in config or "replay" not in flags:  # a later run, or another script
+        return config
+    weights = peek(folder, "agent")  # none before the first iteration, when nothing is learned yet
+    actor = [x for name, x in weights.items() if name.startswith("actor.")]
+    observations, actions = (actor[0].shape[-1], len(actor[-1])) if actor else (1, 1)
+    if type(config["exploration"]) in (int, float):
+        config = config | {"exploration": config["exploration"] * min(1, 3 / actions)}
+    if config["weight_decay"] is None:
+        config = config | {"weight_decay": 0.2 if observations > 64 else 0.0}
+    return config
 
 
 # Oldest first. To rename or remove a flag, add a function that rewrites the config.
@@ -43,7 +70,8 @@ MIGRATIONS: list[Migration] = [
     added(refresh_advantages=False, exploration=0.0, weight_decay=0.0),
     added(whole_chunk=False, bound_coef=0.0, relative_ratio=False, advantage_shift=0.0),
     added(compile=False),
-    added(optimizer="adam", replay=0, std_lr=None, layer_norm=False),
+    without_size_rules,
+    added(optimizer="adam", replay=0, std_lr=None, layer_norm=False, min_advantage_std=0.0),
 ]
 
 
@@ -68,7 +96,7 @@ def open_config(folder: str, named_by: str = "--run-dir", flags: Collection[str]
     require("run_id" in config, f"plainrl did not write {path}.")
     without_secrets(config)  # if it holds any, they are masked from here on
     for migrate in MIGRATIONS:
-        config = migrate(config, flags)
+        config = migrate(config, flags, folder)
     return config
 
 
