@@ -20,6 +20,7 @@ from cells import ROOT, Cell, duration, number
 
 CHART = 160, 56  # a curve's width and height
 STAGES = {"prepare": "Prepare", "before": "Score the start", "train": "Train", "after": "Score"}
+STAGES |= {"greedy": "Score it greedily"}
 STAGES |= {"baseline": "Score the baseline", "remote": "Or train through a client"}
 
 

@@ -7,6 +7,7 @@ environment of each in `python` and `client_python` (default: main). {seed} stan
     before    prints the score of the policy that training starts from
     train     leaves the run folder runs/cells/<id>-<seed>
     after     prints the trained policy's score; without it, the run's own metrics give that
+    greedy    prints its score when it acts greedily, to stand beside the training return
     baseline  prints the score of something to compare with, once; the block's `baseline` names it
     remote    the same training as a trainer and a client; shown, but not run
 
@@ -68,9 +69,11 @@ def figure(cell: Cell) -> str:
 
 
 def further_figures(cell: Cell, block: dict[str, Any]) -> dict[str, str]:
-    """By title: the block's second measure, the gain's standard error, and the baseline."""
+    """By title: the greedy score, a second measure, the gain's standard error, the baseline."""
     first: dict[str, Any] = next(iter(cell["runs"]), {})
     found = {}
+    if "greedy" in first:
+        found["Greedy"] = number(mean_of(cell, "greedy"))
     if "also_final" in first:
         means = (mean_of(cell, f"also_{key}") for key in ("before", "final"))
         found[block["also"]["title"]] = " → ".join(map(number, means))

@@ -29,6 +29,7 @@ from filelock import FileLock
 from shared.errors import reported, require
 
 CURVE_POINTS = 25
+SCORING = ("before", "after", "greedy")  # the stages that print a score for every seed
 
 
 def words_of(line: str, python: str, pythons: dict[str, Any]) -> list[str]:
@@ -101,7 +102,7 @@ def run(cell: Cell, seed: int, block: dict[str, Any], pythons: dict[str, Any], e
             elif stage == "train":
                 resume = ["--resume"] * (folder / "config.json").exists()
                 execute(command, seed, pythons, *resume, *shlex.split(extra))
-            elif stage in ("before", "after") or (stage, seed) == ("baseline", cell["seeds"][0]):
+            elif stage in SCORING or (stage, seed) == ("baseline", cell["seeds"][0]):
                 score = json.loads(execute(command, seed, pythons).splitlines()[-1])
                 name = "final" if stage == "after" else stage
                 scores |= {x + name: rounded(score[k]) for x, k in measures.items() if k in score}
