@@ -10,12 +10,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
-from algos import ppo_mujoco as ppo
-
-# RL Baselines3 Zoo's tuned settings for Hopper, which it recommends for both libraries.
-ZOO = {"n_steps": 512, "batch_size": 32, "n_epochs": 5, "learning_rate": 9.80828e-05}
-ZOO |= {"gamma": 0.999, "gae_lambda": 0.99, "ent_coef": 0.00229519, "clip_range": 0.2}
-ZOO |= {"vf_coef": 0.835671, "max_grad_norm": 0.7}
+from algos.ppo_mujoco import Args
 
 
 class Pool(VecEnv):
@@ -47,32 +42,35 @@ class Pool(VecEnv):
     close = set_attr = env_method = env_is_wrapped = get_attr  # type: ignore[assignment]
 
 
-def make_peer(library: str, env: str, seed: int, tuned: bool = False) -> Any:
-    """`library` is SB3 or SBX. It gets our settings, or if `tuned` the Zoo's."""
-    args, is_sbx = ppo.Args(), library == "SBX"
-    if is_sbx:
-        linen = import_module("flax.linen")
-        trainer, relu, silu = import_module("sbx").PPO, linen.relu, linen.silu
-    else:
-        trainer, relu, silu = PPO, torch.nn.ReLU, torch.nn.SiLU
-        torch.set_num_threads(1)  # a second does not help it
+def make_peer(library: str, env: str, seed: int, args: Args | None) -> Any:
+    """`library` is SB3 or SBX. It gets our `args`, or else keeps its defaults.
 
-    count = 1 if tuned else args.num_envs
-    envs = VecMonitor(Pool(env, count, seed)) if is_sbx else make_vec_env(env, count, seed)
-    settings: dict[str, Any] = ZOO
-    network = {
-        "net_arch": [256, 256],
-        "activation_fn": relu,
-        "log_std_init": -2,
-        "ortho_init": False,
-    }
-    if not tuned:
-        settings = {"n_steps": args.num_steps, "batch_size": args.minibatch_size}
-        settings |= {"n_epochs": args.epochs, "learning_rate": args.lr, "clip_range": args.clip}
-        settings |= {"gamma": args.gamma, "gae_lambda": args.gae_lambda}
-        settings |= {"vf_coef": args.value_coef / 2}  # its value loss has no factor of a half
-        network = {"net_arch": [args.hidden_size] * 2, "activation_fn": silu}
-        network["log_std_init"] = math.log(args.init_std)
-    normalized = VecNormalize(envs, gamma=settings["gamma"])
-    settings = settings | {"policy_kwargs": network, "seed": seed, "device": "cpu"}
-    return trainer("MlpPolicy", normalized, **settings)
+    Either way it gets normalisers, which both libraries advise for MuJoCo.
+    """
+    if library == "SBX":
+        trainer, silu = import_module("sbx").PPO, import_module("flax.linen").silu
+        envs: VecEnv = VecMonitor(Pool(env, args.num_envs if args else 1, seed))
+    else:
+        trainer, silu = PPO, torch.nn.SiLU
+        envs = make_vec_env(env, args.num_envs if args else 1, seed)
+        torch.set_num_threads(1)  # a second does not help it
+    if args is None:
+        return trainer("MlpPolicy", VecNormalize(envs), seed=seed, device="cpu")
+
+    network = {"net_arch": [args.hidden_size] * 2, "activation_fn": silu}
+    return trainer(
+        "MlpPolicy",
+        VecNormalize(envs, gamma=args.gamma),
+        n_steps=args.num_steps,
+        batch_size=args.minibatch_size,
+        n_epochs=args.epochs,
+        learning_rate=lambda left: args.lr * left,
+        clip_range=args.clip,
+        gamma=args.gamma,
+        gae_lambda=args.gae_lambda,
+        vf_coef=args.value_coef / 2,  # its value loss has no factor of a half
+        ent_coef=args.exploration / math.prod(envs.action_space.shape or ()),
+        policy_kwargs=network | {"log_std_init": math.log(args.init_std)},
+        seed=seed,
+        device="cpu",
+    )
