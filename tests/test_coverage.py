@@ -173,7 +173,7 @@ def test_clicks_show_a_cells_commands_and_mark_what_differs(browser):
     assert open_cells(browser) == ["fpo-hopper", *first[1:]]
     assert browser.current_url.endswith("#cov-fpo-hopper")
     folder = "runs/cells/fpo-hopper-1"
-    both = ["algos/fpo.py", "1", folder]  # PPO's first seed is 11
+    both = ["algos/fpo.py", "1", folder]  # PPO has other seeds
     assert found(browser, "#panel-fpo-hopper mark") == [*both, *both, "16"]
     train, remote = CELLS["fpo-hopper"]["commands"]
     lines = [cells.filled(x, 1) for x in (train["line"], remote["line"], remote["client"])]
@@ -214,4 +214,5 @@ def test_the_keyboard_reaches_a_command_and_copies_it(browser, clipboard):
     until(lambda: "Copied" in found(browser, "button"), 10)
     browser.execute_script("document.body.appendChild(document.createElement('textarea')).focus()")
     ActionChains(browser).key_down(Keys.CONTROL).send_keys("v").key_up(Keys.CONTROL).perform()
-    assert found(browser, "textarea", "e.value") == [cells.filled(cell["commands"][0]["line"], 1)]
+    line = cells.filled(cell["commands"][0]["line"], cell["seeds"][0])
+    assert found(browser, "textarea", "e.value") == [line]

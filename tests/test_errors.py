@@ -94,7 +94,7 @@ def test_a_failing_environment_leaves_the_last_checkpoint(fault, workers, messag
 
 
 def flip_a_weight(path):
-    weights = checkpoint(path.parent)["state"]["agent"]["actor.2.weight"].numpy().tobytes()
+    weights = checkpoint(path.parent)["state"]["agent"]["actor.3.weight"].numpy().tobytes()
     path.write_bytes(path.read_bytes().replace(weights, bytes([weights[0] ^ 1]) + weights[1:]))
 
 

@@ -206,10 +206,11 @@ def as_flags(settings):
 
 def settings_of(folder):
     """Every flag of the script that wrote it, and what today's script needs to do the same."""
-    flags = {field.name for field in dataclasses.fields(todays_script(Path(folder).name).Args)}
-    config = open_config(str(folder), flags=flags)
-    assert config.keys() >= config_of(folder).keys()
-    return {name: x for name, x in config.items() if not is_provenance(name)}
+    fields = dataclasses.fields(todays_script(Path(folder).name).Args)
+    defaults, saved = {field.name: field.default for field in fields}, config_of(folder)
+    config = open_config(str(folder), flags=defaults)
+    needed = [*saved, *(name for name in config.keys() - saved if config[name] != defaults[name])]
+    return {name: config[name] for name in needed if not is_provenance(name)}
 
 
 @pytest.fixture

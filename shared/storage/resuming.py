@@ -14,8 +14,6 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Protocol, Union, get_args, get_origin
 
-import torch
-
 from shared.errors import UserError, import_user_module, is_users, require
 from shared.flags import flag, flag_types, is_remote, marked, same_env
 from shared.storage.files import read_json
@@ -44,6 +42,8 @@ def added(**values: Any) -> Migration:
 
 def peek(folder: str | Path, part: str) -> dict[str, Any]:
     """One part's state, quickly and unchecked, or nothing. load_checkpoint says what is wrong."""
+    import torch  # here, because viewers and servers read configs without it
+
     with suppress(Exception):
         checkpoint = torch.load(Path(folder, CHECKPOINT), "cpu", weights_only=True, mmap=True)
         return dict(checkpoint["state"][part])
