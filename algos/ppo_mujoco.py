@@ -13,7 +13,7 @@ Where we depart from the paper:
 - The critic also learns from the latest few rollouts, and advantages are renewed each epoch.
 - An entropy bonus that fades over the run keeps the policy from settling on its first gait.
 - Many short rollouts and a few large minibatches replace one long rollout and many small ones.
-- The critic and the noise have their own learning rates, gamma is higher and lambda is lower.
+- The critic and the noise have their own rates. Gamma is higher; lambda and the noise are lower.
 
     python algos/ppo_mujoco.py --env Hopper
 
