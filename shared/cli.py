@@ -28,6 +28,7 @@ Hidden = Annotated[Any, tyro.conf.Suppress]
 NO_EFFECT: list[tuple[tuple[str, ...], dict[str, object], str]] = [
     (("critic_warmup",), {"init_from": None}, "without --init-from"),
     (("target_kl", "refresh_advantages"), {"epochs": 1}, "with --epochs 1"),
+    (("min_advantage_std",), {"normalize_advantages": False}, "with --no-normalize-advantages"),
     (("whole_chunk",), {"horizon": 1}, "with --horizon 1"),
     (("noise_level", "gaussian_floor"), {"policy": "diffusion"}, "on a diffusion policy"),
     (("gaussian_floor",), {"policy": "flow"}, "on a flow policy"),

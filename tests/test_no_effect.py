@@ -15,6 +15,7 @@ SIZES = ["--num-envs", 2, "--num-steps", 8, "--minibatch-size", 8, "--total-step
     ("script", "flag", "without_effect", "with_effect"),
     [
         ("ppo_mujoco", "--target-kl 0.01", "--epochs 1", ""),
+        ("ppo_mujoco", "--min-advantage-std 0.1", "--no-normalize-advantages", ""),
         ("fpo", "--whole-chunk", "", "--horizon 2"),
         ("dppo", "--noise-level 0.2", "", "--policy flow"),
         ("dppo", "--first-clip 0.01", "--trained-denoise-steps 1", ""),

@@ -29,6 +29,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 import algos
+from algos import ppo_mujoco as ppo
 from shared.cli import parse_args
 from shared.language.policy import Policy
 from shared.storage.resuming import is_provenance, open_config
@@ -143,6 +144,20 @@ def test_the_latest_release_is_recorded_whole_and_names_no_machine(release):
         assert any((RECORDED / LATEST).glob(pattern)), pattern
     for path in filter(Path.is_file, RECORDED.rglob("*")):
         assert not re.search(rb"/(tmp|home|root|work|Users)/", path.read_bytes()), path
+
+
+@pytest.mark.parametrize(
+    ("sizes", "decay", "exploration"),
+    [((11, 3), 0, 0.1), ((17, 6), 0, 0.05), ((105, 8), 0.2, 0.0375), (None, 0, 0.1)],
+)
+def test_a_released_ppo_run_keeps_what_its_tasks_size_gave_it(sizes, decay, exploration, capsys):
+    """The release divided its bonus by max(A, A * A / 3), and today's script divides it by A."""
+    name, args = open_run(f"{LATEST}/ppo_mujoco"), ppo.Args(layer_norm=False)
+    weights = ppo.Agent(*sizes, False, args).state_dict() if sizes else {}
+    torch.save({"state": {"agent": weights}}, Path(name, "checkpoint.pt"))
+    config = open_config(name, flags=vars(args))
+    assert (config["weight_decay"], config["exploration"]) == pytest.approx((decay, exploration))
+    assert ("has no weights" in capsys.readouterr().err) == (sizes is None)
 
 
 @pytest.mark.parametrize("folder", FOLDERS)

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Protocol, Union, get_args, get_origin
 
-from shared.errors import UserError, import_user_module, is_users, require
+from shared.errors import UserError, import_user_module, is_users, require, warn
 from shared.flags import flag, flag_types, is_remote, marked, same_env
 from shared.storage.files import read_json
 from shared.storage.secrets import HIDDEN, masked, without_secrets
@@ -54,8 +54,9 @@ def without_size_rules(config: Config, flags: Collection[str], folder: str) -> C
     """Release 2737d59's PPO took its weight decay and its entropy bonus from the task's sizes."""
     if "replay" in config or "replay" not in flags:  # a later run, or another script
         return config
-    weights = peek(folder, "agent")  # none before the first iteration, when nothing is learned yet
-    actor = [x for name, x in weights.items() if name.startswith("actor.")]
+    actor = [x for name, x in peek(folder, "agent").items() if name.startswith("actor.")]
+    if not actor:  # it stopped before its first iteration, so nothing that it learned is at stake
+        warn(f"{folder} has no weights: taking --exploration and --weight-decay as for Hopper.")
     observations, actions = (actor[0].shape[-1], len(actor[-1])) if actor else (1, 1)
     if type(config["exploration"]) in (int, float):
         config = config | {"exploration": config["exploration"] * min(1, 3 / actions)}
