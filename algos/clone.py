@@ -75,7 +75,7 @@ def make_agent(obs_size: int, action_size: int, discrete: bool, args: Args) -> A
     trainer = fpo if args.policy == "flow" else dppo
     names = ("hidden_size", "depth", "horizon", "denoise_steps")
     shape = {name: getattr(args, name) for name in names}
-    return trainer.Agent(obs_size, action_size, trainer.Args(**shape))
+    return trainer.Agent(obs_size, action_size, trainer.Args(**shape, layer_norm=False))
 
 
 # ---- Maths ----

@@ -7,14 +7,12 @@ the environment. All its steps share that decision's advantage, and each has its
 Paper: Ren et al. 2024, arxiv.org/abs/2409.00588. The equations: docs/dppo.md.
 
 Where we depart from the paper:
-- Advantages, time limits, normalisers, gradient clipping and the schedule are ppo_mujoco.py's.
+- Time limits, renewed advantages, normalisers, layer norms and SOAP are as in ppo_mujoco.py.
 - The network predicts a velocity, not the noise, and starts as the denoiser of a Gaussian.
 - Steps are scored by the very Gaussian that drew them: one noise floor, and no clamps.
 - A small loss holds the network's guess at the action within bounds.
-- The networks are small and the chain is short, to suit a CPU.
 
-    python algos/dppo.py --env Hopper
-    python algos/dppo.py --env Hopper --policy flow
+    python algos/dppo.py --env Hopper    # add --policy flow for a flow
 
 Step k = 0 starts from pure noise, at time t = 1. Step K - 1 gives the action.
 Shapes: T decisions, N environments, K denoising steps, J of them trained, B samples in a
@@ -28,7 +26,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.distributions import Normal
 
 from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, mean_kl, minibatches
@@ -39,6 +37,7 @@ from shared.flags import Adjustable, Count, Fraction, Positive, Weight
 from shared.hardware import compiled, init_torch
 from shared.make_envs import ControlFlags, make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
+from shared.optimizers import Soap
 from shared.pretrained import FinetuneFlags, load_pretrained
 from shared.run import Run
 from shared.vector_env import VectorEnv
@@ -59,15 +58,17 @@ class Args(FinetuneFlags, ControlFlags):
     epochs: Count = 3
     """Passes over each rollout."""
 
+    optimizer: Literal["soap", "adam"] = "soap"
+    """SOAP is Adam along the principal axes of each layer's gradients."""
     lr: Adjustable[Positive] = 1e-3
-    """Adam's learning rate for the actor."""
+    """The actor's learning rate."""
     critic_lr: Adjustable[Positive] = 3e-3
     """The same for the critic."""
     anneal_lr: bool = True
     """Lower both rates in a straight line to zero."""
     gamma: Fraction = 0.995
     """Discount per decision."""
-    gae_lambda: Fraction = 0.93
+    gae_lambda: Fraction = 0.9
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
     refresh_advantages: bool = True
     """Estimate the advantages again before each epoch, with what the critic has learned."""
@@ -93,6 +94,8 @@ class Args(FinetuneFlags, ControlFlags):
     """Width of the hidden layers, in the actor and in the critic."""
     depth: Count = 2
     """The actor's hidden layers. The critic has two."""
+    layer_norm: bool = True
+    """Normalise each hidden layer, in the actor and in the critic."""
     init_std: Positive = 0.7
     """The first policy denoises towards a Gaussian this wide. Action bounds lie at -1 and 1."""
     horizon: Count = 1
@@ -112,6 +115,7 @@ class Args(FinetuneFlags, ControlFlags):
 
     # With --init-from, these replace the defaults above. Noise spoils a skill that is precise.
     finetune_defaults: ClassVar[dict] = {"lr": 1.5e-4, "min_std": 0.03, "noise_level": 0.3}
+    finetune_defaults |= {"optimizer": "adam"}
     # So do these, raised to the power of --replan: chunks then look no further than single steps.
     finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}
 
@@ -129,11 +133,12 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float, depth: int) -> nn.Sequential:
+def mlp(inputs: int, hidden: int, outputs: int, gain: float, depth: int, norm: bool) -> nn.Module:
     layers: list[nn.Module] = []
     for width in [inputs] + [hidden] * (depth - 1):
-        layers += [linear(width, hidden, math.sqrt(2)), nn.SiLU()]
-    return nn.Sequential(*layers, linear(hidden, outputs, output_gain))
+        layers.append(linear(width, hidden, math.sqrt(2)))
+        layers += [nn.LayerNorm(hidden), nn.SiLU()] if norm else [nn.SiLU()]
+    return nn.Sequential(*layers, linear(hidden, outputs, gain))
 
 
 class Actor(nn.Module):
@@ -145,7 +150,7 @@ class Actor(nn.Module):
         self.variance = nn.Buffer(torch.tensor(args.init_std**2))
         chunk_size = args.horizon * action_size
         inputs = obs_size + chunk_size + 2 * len(self.frequencies)  # t comes as cosines and sines
-        self.net = mlp(inputs, args.hidden_size, chunk_size, 0.01, args.depth)
+        self.net = mlp(inputs, args.hidden_size, chunk_size, 0.01, args.depth, args.layer_norm)
 
     def forward(self, obs: Tensor, x: Tensor, t: Tensor) -> Tensor:
         """[..., O], [..., H, A] and [...] -> [..., H, A]"""
@@ -169,7 +174,7 @@ class Agent(nn.Module):
         self.schedule = nn.Buffer(schedule.float(), persistent=False)  # [K, 5]
         self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
         self.actor = Actor(obs_size, action_size, args)
-        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0, depth=2)
+        self.critic = mlp(obs_size, args.hidden_size, 1, gain=1.0, depth=2, norm=args.layer_norm)
         if self.frozen_steps:  # the first steps stay with the network that we started from
             self.base = copy.deepcopy(self.actor).requires_grad_(False)
 
@@ -183,10 +188,8 @@ class Agent(nn.Module):
     def step_towards(self, clean: Tensor, x: Tensor, k: Tensor) -> Normal:
         """Step k goes part of the way from x to the guess, and adds noise."""
         *_, clean_share, x_share, std = self.schedule[k, None, None].unbind(-1)
-        if not self.flow:
-            clean = clean.clamp(-1, 1)
-        # Without a floor the last steps would be all but certain, and would not explore.
-        std = std.clamp(min=self.min_std)
+        clean = clean if self.flow else clean.clamp(-1, 1)
+        std = std.clamp(min=self.min_std)  # or the last steps would be too certain to explore
         return Normal(clean_share * clean + x_share * x, std, validate_args=False)
 
     def denoise(self, obs: Tensor, greedy: bool = False) -> list[Tensor]:
@@ -323,7 +326,6 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
         # The environment gets a scaled and clipped copy. We train on the sample itself.
         outcome = envs.step_chunk(chain[:, -1, : args.replan])
         buffer.add(raw_obs=raw_obs, chain=chain, mean=mean, std=std, **outcome)
-
     batch = buffer.stack(device)  # [T, N, ...]
     steps = Normal(batch["mean"], batch["std"], validate_args=False)  # [T, N, J, H, A]
     next_x, executed = batch["chain"][:, :, 1:], batch["executed"][:, :, None]
@@ -360,13 +362,13 @@ def inner_process(agent: Agent, batch: Batch, args: Args) -> Batch:
 # ---- Update ----
 
 
-def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
-    actor = [p for name, p in agent.named_parameters() if not name.startswith("critic.")]
-    groups = [{"params": list(part)} for part in (actor, agent.critic.parameters())]
-    return torch.optim.Adam(groups, eps=1e-5, fused=True)
+def make_optimizer(agent: Agent, args: Args) -> optim.Optimizer:
+    actor = [(name, p) for name, p in agent.named_parameters() if not name.startswith("critic.")]
+    parts = [{"params": list(part)} for part in (actor, agent.critic.named_parameters())]
+    return Soap(parts) if args.optimizer == "soap" else optim.Adam(parts, eps=1e-5, fused=True)
 
 
-def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args: Args) -> float:
+def set_rates(optimizer: optim.Optimizer, iteration: int, total: int, args: Args) -> float:
     """Returns the actor's rate. A pretrained actor waits until its new critic has some sense."""
     left = 1 - iteration / total if args.anneal_lr else 1.0
     actor, critic = optimizer.param_groups
@@ -376,9 +378,8 @@ def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args
 
 
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
+    agent: Agent, optimizer: optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
 ) -> dict[str, float]:
-    parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
         log_ratio = dppo_loss(agent, inner_process(agent, batch, args), args)[1]["log_ratio"]
@@ -392,11 +393,10 @@ def update(
             optimizer.zero_grad()
             loss, parts = loss_fn(agent, minibatch, args)
             loss.backward()
-            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
             optimizer.step()
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
-
         if args.target_kl is not None and mean_kl(record) > args.target_kl:
             break
     scalars = diagnostics(record, samples, args.clip)  # of the last epoch
@@ -424,7 +424,7 @@ def main(args: Args) -> None:
             return
 
         load_pretrained(args, envs, agent)
-        optimizer = make_optimizer(agent)
+        optimizer = make_optimizer(agent, args)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
         loss_fn = compiled(dppo_loss, device) if args.compile else dppo_loss
 

@@ -8,7 +8,7 @@ Papers: McAllister et al. 2025, arxiv.org/abs/2507.21053, and FPO++, arxiv.org/a
 The equations: docs/fpo.md.
 
 Where we depart from the papers:
-- Advantages, time limits, normalisers, gradient clipping and the schedule are ppo_mujoco.py's.
+- Time limits, renewed advantages, normalisers, layer norms and SOAP are as in ppo_mujoco.py.
 - Actions are clipped instead of squashed by tanh, and a small loss holds them within bounds.
 - The actor starts as the flow of a Gaussian, not at zero velocity.
 - Noise draws come in opposite pairs.
@@ -28,7 +28,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from shared.buffers import Batch, RolloutBuffer, count_iterations, diagnostics, mean_kl, minibatches
 from shared.cli import launch
@@ -38,6 +38,7 @@ from shared.flags import Adjustable, Count, Fraction, Positive, Weight
 from shared.hardware import compiled, init_torch
 from shared.make_envs import ControlFlags, make_envs
 from shared.normalizers import ObservationNormalizer, RewardNormalizer
+from shared.optimizers import Soap
 from shared.pretrained import FinetuneFlags, load_pretrained
 from shared.run import Run
 from shared.vector_env import VectorEnv
@@ -58,8 +59,10 @@ class Args(FinetuneFlags, ControlFlags):
     epochs: Count = 4
     """Passes over each rollout."""
 
-    lr: Adjustable[Positive] = 1.5e-3
-    """Adam's learning rate for the actor."""
+    optimizer: Literal["soap", "adam"] = "soap"
+    """SOAP is Adam along the principal axes of each layer's gradients."""
+    lr: Adjustable[Positive] = 1e-3
+    """The actor's learning rate."""
     critic_lr: Adjustable[Positive] = 3e-3
     """The same for the critic."""
     anneal_lr: bool = True
@@ -88,6 +91,8 @@ class Args(FinetuneFlags, ControlFlags):
     """Width of the hidden layers, in the actor and in the critic."""
     depth: Count = 2
     """The actor's hidden layers. The critic has two."""
+    layer_norm: bool = True
+    """Normalise each hidden layer, in the actor and in the critic."""
     init_std: Positive = 0.7
     """The first policy denoises towards a Gaussian this wide. Action bounds lie at -1 and 1."""
     horizon: Count = 1
@@ -113,14 +118,9 @@ class Args(FinetuneFlags, ControlFlags):
     advantage_shift: Weight = 0.0
     """Added to every advantage, which keeps the flow fitted to its own actions."""
     # With --init-from, these replace the defaults above, which let a cloned skill drift apart.
-    finetune_defaults: ClassVar[dict] = {
-        "lr": 3e-5,
-        "epochs": 2,
-        "denoise_steps": 10,  # or the source's own, if that is more
-        "whole_chunk": True,
-        "relative_ratio": True,
-        "advantage_shift": 0.05,
-    }
+    finetune_defaults: ClassVar[dict] = {"lr": 1.5e-4, "epochs": 2, "advantage_shift": 0.05}
+    finetune_defaults |= {"whole_chunk": True, "relative_ratio": True}
+    finetune_defaults |= {"denoise_steps": 10}  # or the source's own, if that is more
     # So do these, raised to the power of --replan: chunks then look no further than single steps.
     finetune_discounts: ClassVar[dict] = {"gamma": 0.993, "gae_lambda": 0.95}
 
@@ -138,11 +138,12 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float, depth: int) -> nn.Sequential:
+def mlp(inputs: int, hidden: int, outputs: int, gain: float, depth: int, norm: bool) -> nn.Module:
     layers: list[nn.Module] = []
     for width in [inputs] + [hidden] * (depth - 1):
-        layers += [linear(width, hidden, math.sqrt(2)), nn.SiLU()]
-    return nn.Sequential(*layers, linear(hidden, outputs, output_gain))
+        layers.append(linear(width, hidden, math.sqrt(2)))
+        layers += [nn.LayerNorm(hidden), nn.SiLU()] if norm else [nn.SiLU()]
+    return nn.Sequential(*layers, linear(hidden, outputs, gain))
 
 
 class Actor(nn.Module):
@@ -154,7 +155,7 @@ class Actor(nn.Module):
         self.variance = nn.Buffer(torch.tensor(args.init_std**2))
         chunk_size = args.horizon * action_size
         inputs = obs_size + chunk_size + 2 * len(self.frequencies)  # t comes as cosines and sines
-        self.net = mlp(inputs, args.hidden_size, chunk_size, 0.01, args.depth)
+        self.net = mlp(inputs, args.hidden_size, chunk_size, 0.01, args.depth, args.layer_norm)
 
     def forward(self, obs: Tensor, x: Tensor, t: Tensor) -> Tensor:
         """[..., O], [..., H, A] and [...] -> [..., H, A]"""
@@ -174,7 +175,7 @@ class Agent(nn.Module):
         self.chunk_shape, self.denoise_steps = (args.horizon, action_size), args.denoise_steps
         self.normalizer = ObservationNormalizer(obs_size, clip=5.0)
         self.actor = Actor(obs_size, action_size, args)
-        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0, depth=2)
+        self.critic = mlp(obs_size, args.hidden_size, 1, gain=1.0, depth=2, norm=args.layer_norm)
 
     def sample(self, obs: Tensor, greedy: bool = False) -> Tensor:
         """Follow the velocity back from noise, [N, O] -> [N, H, A]. Only that noise explores."""
@@ -281,7 +282,7 @@ def fpo_loss(agent: Agent, minibatch: Batch, args: Args) -> tuple[Tensor, Batch]
     error = velocity_error(agent.actor, minibatch)  # [B, M, H, A]
     new_loss = squared_error(error, minibatch, args.loss_weighting)  # flow_loss, [B, M]
     log_ratio = flow_log_ratio(new_loss, minibatch["old_loss"], args.per_sample_ratio)
-    log_ratio, advantage = apply_remedies(log_ratio, minibatch["advantage"], minibatch, args)
+    log_ratio, advantage = apply_remedies(log_ratio, minibatch, args)
     # One stray draw must not outweigh the minibatch. The value is capped but not the gradient,
     # so a ratio that has strayed is still pulled back.
     ratio = (log_ratio + (log_ratio.clamp(max=3) - log_ratio).detach()).exp()
@@ -304,13 +305,12 @@ def counted_steps(executed: Tensor, args: Args) -> Tensor:
     return executed.new_ones(*executed.shape[:2], args.horizon) if args.whole_chunk else executed
 
 
-def apply_remedies(
-    log_ratio: Tensor, advantage: Tensor, batch: Batch, args: Args
-) -> tuple[Tensor, Tensor]:
+def apply_remedies(log_ratio: Tensor, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
+    """The log-ratios and the advantages that the policy's loss takes."""
     if args.relative_ratio:  # the 0.01 keeps a loss near zero from magnifying its change
         log_ratio = log_ratio / (batch["old_loss"].mean(-1, keepdim=True) + 0.01)
     # Within the clip, the shift is a small flow-matching loss on the policy's own actions.
-    return log_ratio, advantage + args.advantage_shift
+    return log_ratio, batch["advantage"] + args.advantage_shift
 
 
 # ---- Rollout ----
@@ -358,13 +358,13 @@ def add_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
 # ---- Update ----
 
 
-def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
-    actor = [p for name, p in agent.named_parameters() if not name.startswith("critic.")]
-    groups = [{"params": list(part)} for part in (actor, agent.critic.parameters())]
-    return torch.optim.Adam(groups, eps=1e-5, fused=True)
+def make_optimizer(agent: Agent, args: Args) -> optim.Optimizer:
+    actor = [(name, p) for name, p in agent.named_parameters() if not name.startswith("critic.")]
+    parts = [{"params": list(part)} for part in (actor, agent.critic.named_parameters())]
+    return Soap(parts) if args.optimizer == "soap" else optim.Adam(parts, eps=1e-5, fused=True)
 
 
-def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args: Args) -> float:
+def set_rates(optimizer: optim.Optimizer, iteration: int, total: int, args: Args) -> float:
     """Returns the actor's rate. A pretrained actor waits until its new critic has some sense."""
     left = 1 - iteration / total if args.anneal_lr else 1.0
     actor, critic = optimizer.param_groups
@@ -374,7 +374,7 @@ def set_rates(optimizer: torch.optim.Optimizer, iteration: int, total: int, args
 
 
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
+    agent: Agent, optimizer: optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
 ) -> dict[str, float]:
     parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
@@ -422,7 +422,7 @@ def main(args: Args) -> None:
             return
 
         load_pretrained(args, envs, agent)
-        optimizer = make_optimizer(agent)
+        optimizer = make_optimizer(agent, args)
         reward_normalizer = RewardNormalizer(args.num_envs, args.gamma, clip=10.0).to(device)
         loss_fn = compiled(fpo_loss, device) if args.compile else fpo_loss
 

@@ -144,7 +144,7 @@ def test_ratio_starts_at_one_and_the_base_stays_frozen(policy, trained_denoise_s
         policy=policy, trained_denoise_steps=trained_denoise_steps, horizon=3, replan=2
     )
     before = {name: x.clone() for name, x in agent.state_dict().items()}
-    optimizer = dppo.make_optimizer(agent)
+    optimizer = dppo.make_optimizer(agent, args)
     assert dppo.update(agent, optimizer, batch, args, dppo.dppo_loss)["checks/ratio_error"] < 1e-5
     moved = {
         name.split(".")[0] for name, x in agent.state_dict().items() if not x.equal(before[name])
@@ -181,14 +181,14 @@ def test_each_denoising_step_is_a_sample_once_an_epoch():
         seen.append(minibatch["old_log_prob"])
         return dppo.dppo_loss(agent, minibatch, args)
 
-    dppo.update(agent, dppo.make_optimizer(agent), batch, args, spy)
+    dppo.update(agent, dppo.make_optimizer(agent, args), batch, args, spy)
     assert len(seen) == 4 and sorted(torch.cat(seen).tolist()) == list(range(96))
     assert len(set((seen[0] // 4).tolist())) > 6  # more decisions than whole chains would give
 
 
 def test_the_logged_deviation_is_the_mean_over_the_trained_steps():
     args, agent, batch = collect(denoise_steps=10, trained_denoise_steps=2, min_std=0.1)
-    scalars = dppo.update(agent, dppo.make_optimizer(agent), batch, args, dppo.dppo_loss)
+    scalars = dppo.update(agent, dppo.make_optimizer(agent, args), batch, args, dppo.dppo_loss)
     assert scalars["charts/policy_std"] == pytest.approx((0.1 + 0.144) / 2, abs=1e-3)
 
 

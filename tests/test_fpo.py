@@ -137,7 +137,7 @@ def test_ratio_starts_at_one_and_follows_the_advantage(per_sample, weighting):
 def test_fresh_noise_would_be_reported():
     args, agent, batch = collect()
     batch["noise"] = torch.randn_like(batch["noise"])
-    scalars = fpo.update(agent, fpo.make_optimizer(agent), batch, args, fpo.fpo_loss)
+    scalars = fpo.update(agent, fpo.make_optimizer(agent, args), batch, args, fpo.fpo_loss)
     assert scalars["checks/ratio_error"] > 0.1 and all(map(math.isfinite, scalars.values()))
 
 

@@ -46,18 +46,13 @@ def collect(script, *flags):
 
 @pytest.mark.parametrize("script", [fpo, dppo])
 def test_what_is_repeated_is_what_test_ppo_checks(script):
-    for name in ("gae", "value_loss", "linear"):
+    for name in ("gae", "value_loss", "linear", "mlp"):
         assert inspect.getsource(getattr(script, name)) == inspect.getsource(getattr(ppo, name))
-    for name in ("Actor", "add_advantages", "bound_loss", "mlp", "make_optimizer", "set_rates"):
+    for name in ("Actor", "add_advantages", "bound_loss", "make_optimizer", "set_rates"):
         assert inspect.getsource(getattr(fpo, name)) == inspect.getsource(getattr(dppo, name))
     ours, theirs = ([field.name for field in fields(s.Args)] for s in (script, ppo))
     gaussian = {"entropy_coef", "exploration", "min_advantage_std", "std_lr"}
-    assert set(theirs) - set(ours) == gaussian | {
-        "optimizer",
-        "weight_decay",
-        "replay",
-        "layer_norm",
-    }
+    assert set(theirs) - set(ours) == gaussian | {"weight_decay", "replay"}
     assert [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
 
 
@@ -70,8 +65,7 @@ def test_fpo_estimates_advantages_as_ppo_does(normalize):
 
 
 @pytest.mark.parametrize("iteration", [0, 25])
-def test_fpo_builds_its_networks_and_sets_its_rates_as_ppo_does(iteration):
-    assert repr(fpo.mlp(3, 5, 2, 0.1, 3)) == repr(ppo.mlp(3, 5, 2, 0.1, 3, norm=False))
+def test_fpo_sets_its_rates_as_ppo_does(iteration):
     rates = []
     for script in (fpo, ppo):
         optimizer = SimpleNamespace(param_groups=[{}, {}])
