@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import last_json, rows, run_main, same_weights, untimed
+from helpers import checkpoint, last_json, rows, run_main, same_weights, untimed
 from torch.testing import assert_close
 
 from algos import dppo, fpo
@@ -18,6 +18,7 @@ from algos import ppo_mujoco as ppo
 from shared.cli import parse_args
 from shared.errors import UserError
 from shared.make_envs import make_envs
+from shared.optimizers import Soap
 
 CPU = torch.device("cpu")
 SIZES = ["--num-envs", 4, "--num-steps", 8, "--minibatch-size", 16]
@@ -72,6 +73,33 @@ def test_fpo_sets_its_rates_as_ppo_does(iteration):
         args = script.Args(lr=1.0, critic_lr=2.0, init_from="clone")
         rates.append((script.set_rates(optimizer, iteration, 50, args), optimizer.param_groups))
     assert rates[0] == rates[1]
+
+
+@pytest.mark.parametrize("script", [fpo, dppo])
+@pytest.mark.parametrize(("name", "kind"), [("soap", Soap), ("adam", torch.optim.Adam)])
+def test_either_optimiser_moves_each_network_at_its_own_rate(script, name, kind):
+    args, agent, steps = collect(script, "--optimizer", name)
+    optimizer, batch = script.make_optimizer(agent, args), script.add_advantages(agent, steps, args)
+    assert type(optimizer) is kind
+    for group, network in enumerate(("actor.", "critic.")):
+        before = {key: x.clone() for key, x in agent.named_parameters()}
+        optimizer.param_groups[group]["lr"], optimizer.param_groups[1 - group]["lr"] = 1e-3, 0.0
+        script.update(agent, optimizer, batch, args, loss_of(script))
+        moved = {key for key, x in agent.named_parameters() if not x.equal(before[key])}
+        assert moved == {key for key in before if key.startswith(network)}
+
+
+@pytest.mark.parametrize("norm", ["--layer-norm", "--no-layer-norm"])
+def test_dppo_takes_over_a_flow_from_fpo_with_or_without_layer_norms(norm):
+    run_main(fpo, *SIZES, norm, "--total-steps", 32, "--run-dir", "source")
+    tuning = ["--init-from", "source", "--optimizer", "soap", "--critic-warmup", 0]
+    run_main(dppo, *SIZES, *tuning, "--total-steps", 32, "--run-dir", "run")
+    source, tuned = (checkpoint(x)["state"]["agent"] for x in ("source", "run"))
+    actor = [key for key in source if key.startswith("actor.net.")]
+    assert len(actor) == (10 if norm == "--layer-norm" else 6)
+    for key in actor:
+        assert tuned[key.replace("actor.", "base.")].equal(source[key])
+        assert not tuned[key].equal(source[key])
 
 
 @PAIRINGS
