@@ -174,7 +174,7 @@ def test_clicks_show_a_cells_commands_and_mark_what_differs(browser):
     assert browser.current_url.endswith("#cov-fpo-hopper")
     folder = "runs/cells/fpo-hopper-1"
     both = ["algos/fpo.py", "1", folder]  # PPO has other seeds
-    assert found(browser, "#panel-fpo-hopper mark") == [*both, *both, "16"]
+    assert found(browser, "#panel-fpo-hopper mark") == [*both, "algos/fpo.py", folder, *both, "16"]
     train, remote = CELLS["fpo-hopper"]["commands"]
     lines = [cells.filled(x, 1) for x in (train["line"], remote["line"], remote["client"])]
     assert found(browser, "#panel-fpo-hopper pre") == lines
