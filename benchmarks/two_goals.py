@@ -22,7 +22,7 @@ from shared.formats.demo_files import read_demos
 TITLES = ["Gaussian, PPO", "Flow, FPO", "Flow, DPPO", "Diffusion, DPPO"]
 SETTINGS = {
     "ppo": "--lr 1e-3",
-    "fpo": "--lr 1.5e-4",
+    "fpo": "--lr 5e-4",
     "dppo-flow": "--lr 1e-3 --noise-level 0.3",
     "dppo-diffusion": "--lr 1e-3",
 }

@@ -175,14 +175,14 @@ def test_clicks_show_a_cells_commands_and_mark_what_differs(browser):
     folder = "runs/cells/fpo-hopper-1"
     both = ["algos/fpo.py", "1", folder]  # PPO has other seeds
     assert found(browser, "#panel-fpo-hopper mark") == [*both, "algos/fpo.py", folder, *both, "16"]
-    train, remote = CELLS["fpo-hopper"]["commands"]
-    lines = [cells.filled(x, 1) for x in (train["line"], remote["line"], remote["client"])]
-    assert found(browser, "#panel-fpo-hopper pre") == lines
+    train, greedy, remote = CELLS["fpo-hopper"]["commands"]
+    lines = train["line"], greedy["line"], remote["line"], remote["client"]
+    assert found(browser, "#panel-fpo-hopper pre") == [cells.filled(x, 1) for x in lines]
 
     browser.find_element("id", "cov-fpo-walker2d").click()
     browser.back()
     until(lambda: open_cells(browser)[0] == "fpo-hopper", 10)
-    assert found(browser, "#panel-fpo-hopper mark") == ["Hopper", folder, folder, "Hopper"]
+    assert found(browser, "#panel-fpo-hopper mark") == ["Hopper", folder, folder, folder, "Hopper"]
 
 
 def test_a_link_opens_its_cell_and_a_phone_needs_no_sideways_scrolling(browser):
