@@ -189,7 +189,7 @@ class Agent(nn.Module):
         """Step k goes part of the way from x to the guess, and adds noise."""
         *_, clean_share, x_share, std = self.schedule[k, None, None].unbind(-1)
         clean = clean if self.flow else clean.clamp(-1, 1)
-        std = std.clamp(min=self.min_std)  # or the last steps would be too certain to explore
+        std = std.clamp(min=self.min_std)  # without a floor, the last steps would not explore
         return Normal(clean_share * clean + x_share * x, std, validate_args=False)
 
     def denoise(self, obs: Tensor, greedy: bool = False) -> list[Tensor]:

@@ -376,7 +376,6 @@ def set_rates(optimizer: optim.Optimizer, iteration: int, total: int, args: Args
 def update(
     agent: Agent, optimizer: optim.Optimizer, batch: Batch, args: Args, loss_fn: Callable
 ) -> dict[str, float]:
-    parameters = list(agent.parameters())
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
         ratio_error = fpo_loss(agent, batch, args)[1]["log_ratio"].abs().max()
@@ -391,7 +390,7 @@ def update(
             optimizer.zero_grad()
             loss, parts = loss_fn(agent, minibatch, args)
             loss.backward()
-            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
             optimizer.step()
             # Copies, because a CUDA graph writes its next outputs to the same memory.
             record.append({name: part.detach().clone() for name, part in parts.items()})
