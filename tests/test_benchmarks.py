@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ablation
 import pytest
 import torch
 from faults import control_differences
@@ -50,3 +51,19 @@ def test_the_two_furutas_of_the_speed_benchmark_are_one_task():
         mine, other = ours.step(action), theirs.step(action)
         assert [*mine[0], *mine[1:3]] == pytest.approx([*other[0], other[1], bool(other[2])])
     assert mine[2]
+
+
+def test_an_ablations_change_is_the_mean_over_tasks_with_its_standard_error():
+    defaults = {"a": [90, 110], "b": [1000, 1000]}
+    cost, error = ablation.change({"a": [50, 50], "b": [900, 1300]}, defaults)
+    assert cost == pytest.approx((-0.5 + 0.1) / 2)
+    # a: its two equal seeds count with the defaults' variance of 200. b: its own is 80,000.
+    variances = (200 / 2 + 0.5**2 * 200 / 2) / 100**2, 80_000 / 2 / 1000**2
+    assert error == pytest.approx(sum(variances) ** 0.5 / 2)
+
+
+def test_the_ablations_paper_is_the_manuals_and_undoes_each_other_departure():
+    manual = (ROOT / "docs/ppo.md").read_text().replace("\\\n", "")
+    assert " ".join(ablation.PAPER.split()) in " ".join(manual.split())
+    changed = {word for flags in ablation.DEPARTURES.values() for word in flags.split()}
+    assert {word for word in changed if word.startswith("--")} <= set(ablation.PAPER.split())
