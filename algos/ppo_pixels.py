@@ -125,8 +125,8 @@ class Agent(nn.Module):
         parts = [self.normalizer(obs["state"])] if self.state_size else []
         for name, encoder in zip(self.images, self.encoders, strict=True):
             # Convolutions are quickest with the channels of a pixel side by side in memory.
-            pixels = obs[name].contiguous(memory_format=torch.channels_last)
-            parts.append(encoder(pixels * (1 / 255)))
+            pixels = obs[name].to(torch.float32, copy=True, memory_format=torch.channels_last)
+            parts.append(encoder(pixels.mul_(1 / 255)))
         return torch.cat(parts, dim=1)
 
     def forward(self, obs: Observation) -> tuple[Tensor, Tensor]:
