@@ -17,6 +17,7 @@ import cells
 import tyro
 from common import print_table, save_results, train
 
+from shared.errors import reported, require
 from shared.hardware import cores
 
 TASKS = ("Hopper", "HalfCheetah", "Walker2d", "Ant", "Humanoid")
@@ -65,6 +66,7 @@ def main(seeds: tuple[int, ...] = (41, 42), save: Path | None = None) -> None:
     """Runs one job on each core."""
     by_id = {cell["id"]: cell["runs"] for cell in cells.all_cells(cells.read())}
     defaults = {task: [x["final"] for x in by_id[f"ppo-{task.lower()}"]] for task in TASKS}
+    require(len(seeds) > 1, "A standard error needs at least two --seeds.")
     jobs = [(name, task, seed) for name in DEPARTURES for task in TASKS for seed in seeds]
     with ThreadPoolExecutor(cores()) as pool:
         results = list(pool.map(lambda job: run(*job), jobs))
@@ -83,4 +85,5 @@ def main(seeds: tuple[int, ...] = (41, 42), save: Path | None = None) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    with reported():
+        tyro.cli(main)

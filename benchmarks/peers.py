@@ -57,7 +57,7 @@ def make_peer(library: str, env: str, seed: int, args: Args | None) -> Any:
     if args is None:
         return trainer("MlpPolicy", VecNormalize(envs), seed=seed, device="cpu")
 
-    network = {"net_arch": [args.hidden_size] * 2, "activation_fn": silu}
+    network = {"net_arch": [args.hidden_size] * 2, "activation_fn": silu, "ortho_init": True}
     return trainer(
         "MlpPolicy",
         VecNormalize(envs, gamma=args.gamma),

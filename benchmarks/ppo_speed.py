@@ -117,14 +117,27 @@ def race(env: str, seed: int) -> Iterator[dict[str, Any]]:
                 limit = result["seconds"]
 
 
+def best_times(results: list[dict[str, Any]], env: str, name: str) -> str:
+    """For each seed, the time of the quickest run that reached the goal."""
+    own = [x for x in results if (x["env"], x["run"]) == (env, name)]
+    words = []
+    for _, runs in itertools.groupby(own, lambda x: x["seed"]):
+        times = [x["seconds"] for x in runs if x["best return"] >= GOALS[env]]
+        words.append(f"{min(times):.0f}" if times else "not reached")
+    return " / ".join(words)
+
+
 def time_to_goal(seeds: int) -> list[dict[str, Any]]:
-    results, columns = [], ["seconds", "steps", "best return"]
+    results: list[dict[str, Any]] = []
+    columns = ["seconds", "steps", "best return"]
     for env, seed in itertools.product(GOALS, range(1, seeds + 1)):
         runs = [{"env": env, "seed": seed, **run} for run in race(env, seed)]
         table = [[x["run"], x["settings"], *(f"{x[k]:,.0f}" for k in columns)] for x in runs]
         title = f"{env} to {GOALS[env]:,}, seed {seed}"
         print_table([title, "Settings", *map(str.capitalize, columns)], table)
         results += runs
+    table = [[env, *(best_times(results, env, x) for x in ("plainrl", *PEERS))] for env in GOALS]
+    print_table(["Seconds by seed", "plainrl", *PEERS], table)
     return results
 
 

@@ -40,7 +40,7 @@ NO_EFFECT: list[tuple[tuple[str, ...], dict[str, object], str]] = [
 ]
 # Flags that save memory, the first kind when lowered and the second when given.
 SIZES = ["micro_batch_tokens", "sample_batch_size", "max_context"]
-SIZES += ["micro_batch_size", "num_envs", "num_steps", "minibatch_size"]
+SIZES += ["micro_batch_size", "num_envs", "num_steps", "minibatch_size", "replay"]
 SAVERS = ["activation_checkpointing", "lora_rank"]
 
 

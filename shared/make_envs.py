@@ -26,7 +26,7 @@ from shared.vector_env import EVAL_SEED_OFFSET, Simulator, VectorEnv, first_seed
 
 MAX_PROCESSES = 16  # unless asked for more
 SIZES = ["num_envs", "num_steps", "minibatch_size", "hidden_size", "depth", "horizon"]
-SIZES += ["noise_draws", "denoise_steps", "trained_denoise_steps"]
+SIZES += ["noise_draws", "denoise_steps", "trained_denoise_steps", "replay"]
 
 
 @dataclass(kw_only=True)
@@ -121,7 +121,8 @@ def make_envs(
         )
     if envs.discrete and not (args.eval or args.resume):
         flags.warn_if_changed(args, "init_std", "on discrete actions")
-        flags.warn_if_changed(args, "std_lr", "on discrete actions")
+        if getattr(args, "std_lr", None):  # None is the default under --init-from
+            flags.warn_if_changed(args, "std_lr", "on discrete actions")
     return envs
 
 
@@ -151,11 +152,13 @@ def require_room(size: float, what: str, remedy: str, device: torch.device | Non
 def check_memory(args: EnvFlags, obs_size: int, action_size: int) -> None:
     """Refuse flags whose product cannot fit. This is a lower bound, so what fits is let through."""
     given = {name: x for name, x in vars(args).items() if name in SIZES and type(x) is int}
-    n = SimpleNamespace(**dict.fromkeys(SIZES, 1) | given)  # a script may lack some of these flags
+    lacking = dict.fromkeys(SIZES, 1) | {"replay": 0}  # for a script without some of these flags
+    n = SimpleNamespace(**lacking | given)
     chunk, hidden = n.horizon * action_size, n.depth * n.hidden_size
     passes = n.noise_draws * n.trained_denoise_steps
     networks = 4 * n.hidden_size * (obs_size + chunk + hidden)  # with gradients and Adam's moments
-    rollout = n.num_envs * n.num_steps * (4 * obs_size + 2 * passes * (chunk + n.hidden_size))
+    observations = (4 + 2 * n.replay) * obs_size
+    rollout = n.num_envs * n.num_steps * (observations + 2 * passes * (chunk + n.hidden_size))
     update = n.minibatch_size * (obs_size + 2 * passes * (chunk + hidden))
     objects = 1000 * (n.num_steps + n.depth + n.denoise_steps)  # Python's, for each step and layer
     if not args.eval:

@@ -92,8 +92,11 @@ def load_pretrained(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> N
     elif ours == "diffusion":  # it knows only the noise levels of its own schedule
         fixed += ["denoise_steps"]
     for name in fixed:
-        needs = f"The policy in {folder} needs {flag(name)} {source.get(name)}"
-        require(own.get(name) == source.get(name), f"{needs}, in a script that has that flag.")
+        value = source.get(name)
+        switch = flag(name if value else f"no_{name}")
+        words = switch if isinstance(value, bool) else f"{flag(name)} {value}"
+        needs = f"The policy in {folder} needs {words}"
+        require(own.get(name) == value, f"{needs}, in a script that has that flag.")
 
     weights = {name: x for name, x in agent.state_dict().items() if not name.startswith("critic.")}
     for name, fresh in weights.items():

@@ -10,6 +10,7 @@ import torch
 from faults import control_differences
 from grpo_speed import gradient_gap
 from helpers import ENVIRON, ROOT
+from ppo_speed import best_times
 from robot_speed import GymnasiumFuruta
 
 from algos import grpo_llm as grpo
@@ -67,3 +68,10 @@ def test_the_ablations_paper_is_the_manuals_and_undoes_each_other_departure():
     assert " ".join(ablation.PAPER.split()) in " ".join(manual.split())
     changed = {word for flags in ablation.DEPARTURES.values() for word in flags.split()}
     assert {word for word in changed if word.startswith("--")} <= set(ablation.PAPER.split())
+
+
+def test_only_a_run_that_reached_the_goal_has_a_time_in_the_race():
+    rows = [(1, 90, 2500), (1, 20, 2499), (2, 30, 900), (2, 40, 1000), (3, 70, 2600), (3, 60, 2600)]
+    runs = [dict(zip(("seed", "seconds", "best return"), row, strict=True)) for row in rows]
+    results = [run | {"env": "Hopper", "run": "SB3"} for run in runs]
+    assert best_times(results, "Hopper", "SB3") == "90 / not reached / 60"

@@ -164,7 +164,7 @@ LANGUAGE += " --activation-checkpointing --lora-rank"
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        ("ppo_mujoco", "--num-envs --num-steps --minibatch-size"),
+        ("ppo_mujoco", "--num-envs --num-steps --minibatch-size --replay"),
         ("dppo_pi05", "--micro-batch-size --num-envs --num-steps --minibatch-size"),
         ("clone", "--minibatch-size"),
         ("grpo_llm", LANGUAGE),

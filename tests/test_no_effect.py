@@ -55,5 +55,7 @@ def test_fine_tuning_uses_the_warm_up_and_not_the_first_deviation(capsys):
 def test_discrete_actions_have_no_deviation(capsys):
     run_main(ppo, *SIZES, "--env", "CartPole", "--init-std", 0.2, "--eval-every", 1)
     assert capsys.readouterr().err.count("--init-std has no effect on discrete actions") == 1
-    run_main(ppo, *SIZES, "--env", "CartPole", "--std-lr", 0.2)
+    run_main(ppo, *SIZES, "--env", "CartPole", "--std-lr", 0.2, "--run-dir", "source")
     assert capsys.readouterr().err == "warning: --std-lr has no effect on discrete actions.\n"
+    run_main(ppo, *SIZES, "--init-from", "source")
+    assert "--std-lr" not in capsys.readouterr().err

@@ -115,7 +115,12 @@ def test_fine_tuning_takes_the_layer_norms_of_its_source():
     run_main(ppo, *tune, "--run-dir", "tuned")  # the actor waits for its critic
     ours, theirs = (checkpoint(x)["state"]["agent"] for x in ("tuned", "source"))
     assert ours.keys() == theirs.keys() and ours["actor.1.bias"].equal(theirs["actor.1.bias"])
-    with pytest.raises(UserError, match="needs --layer-norm True"):
+    with pytest.raises(UserError, match="needs --layer-norm, in"):
         run_main(ppo, *tune, "--no-layer-norm")
     cloned = clone.make_agent(3, 2, False, clone.Args(policy="gaussian", horizon=1))
     assert not any(isinstance(x, torch.nn.LayerNorm) for x in cloned.modules())
+
+
+def test_a_replay_that_cannot_fit_is_refused_by_name():
+    with pytest.raises(UserError, match=r"(?s)GB are free.*--replay 1000000000000"):
+        run_main(ppo, *SIZES, "--replay", 10**12)
