@@ -7,7 +7,7 @@ the environment. All its steps share that decision's advantage, and each has its
 Paper: Ren et al. 2024, arxiv.org/abs/2409.00588. The equations: docs/dppo.md.
 
 Where we depart from the paper:
-- Time limits, renewed advantages, normalisers, layer norms and SOAP are as in ppo_mujoco.py.
+- Time limits, normalisers, layer norms, SOAP and --refresh-advantages are as in ppo_mujoco.py.
 - The network predicts a velocity, not the noise, and starts as the denoiser of a Gaussian.
 - Steps are scored by the very Gaussian that drew them: one noise floor, and no clamps.
 - A small loss holds the network's guess at the action within bounds.

@@ -8,7 +8,7 @@ Papers: McAllister et al. 2025, arxiv.org/abs/2507.21053, and FPO++, arxiv.org/a
 The equations: docs/fpo.md.
 
 Where we depart from the papers:
-- Time limits, renewed advantages, normalisers, layer norms and SOAP are as in ppo_mujoco.py.
+- Time limits, normalisers, layer norms, SOAP and --refresh-advantages are as in ppo_mujoco.py.
 - Actions are clipped instead of squashed by tanh, and a small loss holds them within bounds.
 - The actor starts as the flow of a Gaussian, not at zero velocity.
 - Noise draws come in opposite pairs.

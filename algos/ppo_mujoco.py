@@ -10,7 +10,7 @@ Where we depart from the paper:
 - A time limit is bootstrapped from the final observation instead of counting as a failure.
 - Observations, rewards and advantages are normalised, and gradients are clipped.
 - The optimiser is SOAP, with weight decay. The networks have layer norms, and SiLU for tanh.
-- The critic also learns from the latest few rollouts, and advantages are renewed each epoch.
+- The critic also learns from the latest few rollouts.
 - An entropy bonus that fades over the run keeps the policy from settling on its first gait.
 - Many short rollouts and a few large minibatches replace one long rollout and many small ones.
 - The critic and the noise have their own rates. Gamma is higher; lambda and the noise are lower.
@@ -75,9 +75,9 @@ class Args(FinetuneFlags, ControlFlags):
     """Lower the rates in a straight line to zero."""
     gamma: Fraction = 0.995
     """Discount per step."""
-    gae_lambda: Fraction = 0.8
+    gae_lambda: Fraction = 0.85
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
-    refresh_advantages: bool = True
+    refresh_advantages: bool = False
     """Estimate the advantages again before each epoch, with what the critic has learned."""
     normalize_advantages: bool = True
     """Give each rollout's advantages zero mean and unit variance."""
@@ -111,7 +111,7 @@ class Args(FinetuneFlags, ControlFlags):
     # With --init-from, these replace the defaults above. docs/clone.md gives the reasons.
     finetune_defaults: ClassVar[dict] = {"optimizer": "adam", "lr": 1e-4, "std_lr": None}
     finetune_defaults |= {"gae_lambda": 0.97, "replay": 0, "weight_decay": 0.0}
-    finetune_defaults |= {"exploration": 0.0, "min_advantage_std": 0.0}
+    finetune_defaults |= {"exploration": 0.0, "min_advantage_std": 0.0, "refresh_advantages": True}
 
     compile: Adjustable[bool] = False
     """Run the loss through torch.compile, with CUDA graphs on a GPU."""

@@ -23,14 +23,13 @@ from shared.hardware import cores
 TASKS = ("Hopper", "HalfCheetah", "Walker2d", "Ant", "Humanoid")
 PAPER = """--num-envs 1 --num-steps 2048 --minibatch-size 64 --epochs 10
     --optimizer adam --lr 3e-4 --critic-lr 3e-4 --std-lr 3e-4 --weight-decay 0 --gamma 0.99
-    --gae-lambda 0.95 --replay 0 --no-refresh-advantages --no-layer-norm --exploration 0
+    --gae-lambda 0.95 --replay 0 --no-layer-norm --exploration 0
     --min-advantage-std 0 --init-std 1"""
 # Each departure, with the flags that switch it off.
 DEPARTURES = {
     "SOAP": "--optimizer adam",
     "layer norms": "--no-layer-norm",
     "the critic's replay": "--replay 0",
-    "renewed advantages": "--no-refresh-advantages",
     "the entropy bonus": "--exploration 0 --min-advantage-std 0",
     "weight decay": "--weight-decay 0",
     "three rates": "--critic-lr 1.5e-3 --std-lr 1.5e-3",
@@ -62,7 +61,7 @@ def run(without: str, task: str, seed: int) -> dict[str, Any]:
     return {"without": without, "task": task, "seed": seed, "return": round(final)}
 
 
-def main(seeds: tuple[int, ...] = (41, 42), save: Path | None = None) -> None:
+def main(seeds: tuple[int, ...] = (43, 44), save: Path | None = None) -> None:
     """Runs one job on each core."""
     by_id = {cell["id"]: cell["runs"] for cell in cells.all_cells(cells.read())}
     defaults = {task: [x["final"] for x in by_id[f"ppo-{task.lower()}"]] for task in TASKS}

@@ -146,7 +146,7 @@ def test_each_epoch_takes_its_targets_from_the_critic_as_it_then_is(script, refr
         "--gae-lambda",
         "0",
     ]
-    run_main(script, *SIZES, *flags, *["--no-refresh-advantages"] * (not refresh))
+    run_main(script, *SIZES, *flags, f"--{'' if refresh else 'no-'}refresh-advantages")
     assert seen == ([[1, 0], [6, 0], [11, 0]] if refresh else [[1, 0]] * 3)
 
 
