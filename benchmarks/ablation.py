@@ -70,16 +70,15 @@ def main(seeds: tuple[int, ...] = (43, 44), save: Path | None = None) -> None:
     with ThreadPoolExecutor(cores()) as pool:
         results = list(pool.map(lambda job: run(*job), jobs))
 
-    table = [["nothing", "", *(f"{mean(defaults[task]):,.0f}" for task in TASKS), ""]]
+    table = [["nothing", "", *(f"{mean(defaults[task]):,.0f}" for task in TASKS), "", ""]]
     for name, flags in DEPARTURES.items():
         own = [x for x in results if x["without"] == name]
         returns = {task: [x["return"] for x in own if x["task"] == task] for task in TASKS}
-        cost, error = change(returns, defaults)
+        steady = {task: x for task, x in returns.items() if task != "Humanoid"}
+        changes = ("{:+.0%} ± {:.0%}".format(*change(x, defaults)) for x in (returns, steady))
         means = (f"{mean(x):,.0f}" for x in returns.values())
-        table.append(
-            [name, "" if flags == PAPER else f"`{flags}`", *means, f"{cost:+.0%} ± {error:.0%}"]
-        )
-    print_table(["Without", "Flags", *TASKS, "Change"], table)
+        table.append([name, "" if flags == PAPER else f"`{flags}`", *means, *changes])
+    print_table(["Without", "Flags", *TASKS, "Change", "Change on the first four"], table)
     save_results(save, results)
 
 
