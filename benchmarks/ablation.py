@@ -30,6 +30,7 @@ DEPARTURES = {
     "SOAP": "--optimizer adam",
     "layer norms": "--no-layer-norm",
     "the critic's replay": "--replay 0",
+    "those three together": "--optimizer adam --no-layer-norm --replay 0",
     "the entropy bonus": "--exploration 0 --min-advantage-std 0",
     "weight decay": "--weight-decay 0",
     "three rates": "--critic-lr 1.5e-3 --std-lr 1.5e-3",
