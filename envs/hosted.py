@@ -29,7 +29,7 @@ class Entries(ObservationMap):
 
     def __init__(self, space: gym.spaces.Dict) -> None:
         super().__init__(space)
-        self.places = {name: place_of(name, entry) for name, entry in space.items()}
+        self.places = {name: place_of(name, entry) for name, entry in self.space.items()}
         texts = [name for name, place in self.places.items() if place == "text"]
         require(len(texts) <= 1, "An observation may hold one Text entry only.")
         self.parts |= {(name,): space[name] for name in texts}
@@ -63,6 +63,7 @@ class Hosted:
             "version": interface.version,
             "interface": json.dumps(vars(interface)),
         }
+        fast_path = fast_path and not isinstance(space, gym.spaces.Dict)  # a batch is flat
         self.batched = fast_path and not isinstance(batched_version(first, 1, 1), str)
         self.envs = [first] + [recipe.make() for _ in range(0 if self.batched else most - 1)]
         self.count = 0  # in use

@@ -95,7 +95,7 @@ class Hopper(Walker2d):
 
 
 class HalfCheetah(Locomotion):
-    normal_velocity_noise = True
+    normal_velocity_noise, njmax = True, 128
 
     def observe(self) -> Any:
         return self.xp.concatenate([self.pose(), self.qvel], axis=1)
@@ -105,7 +105,7 @@ class HalfCheetah(Locomotion):
 
 
 class Ant(Locomotion):
-    hidden_positions, normal_velocity_noise, uses_bodies = 2, True, True
+    hidden_positions, normal_velocity_noise, uses_bodies, njmax = 2, True, True, 128
 
     def position(self) -> Any:
         body = self.model.body(self.options.main_body).id
@@ -131,7 +131,7 @@ class Ant(Locomotion):
 
 
 class Humanoid(Locomotion):
-    hidden_positions, uses_bodies = 2, True
+    hidden_positions, uses_bodies, njmax = 2, True, 256
 
     def position(self) -> Any:
         mass = self.array(self.model.body_mass)

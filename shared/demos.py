@@ -117,7 +117,7 @@ def open_env(name: Any, kwargs: dict[str, Any], wrappers: list[str]) -> tuple[An
 
 def dict_keys(env: Any) -> list[str]:
     """Of a Dict observation, in the order in which they are flattened."""
-    return list(getattr(env.observation_space, "keys", list)())
+    return list(getattr(ObservationMap(env.observation_space).space, "keys", list)())
 
 
 def digest(demos: Demos) -> str:

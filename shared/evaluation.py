@@ -1,6 +1,5 @@
 """Scoring a control policy, for --eval and --eval-every, and filming or recording it."""
 
-import inspect
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -28,11 +27,12 @@ def evaluate(args: RecordingFlags, envs: Any, agent: Any) -> dict[str, float]:
         result = score_in_training(args, envs, agent) | {"step": run.row.get("step", run.step)}
     else:
         checkpoint = load_agent(args, envs, agent)
+        exporting = None
         if args.export:
             replan = chunk_length(args) if vars(args).get("horizon", 1) > 1 else None
-            policy = export.Exported(envs, agent, args.greedy, replan, has_mask(envs, agent))
-            export.export(policy, Path(args.export), checkpoint["run_id"])
-        result = score(args, envs, agent) | {"step": checkpoint["step"]}
+            policy = export.Exported(envs, agent, args.greedy, replan)
+            exporting = export.Export(Path(args.export), envs, policy, checkpoint["run_id"])
+        result = score(args, envs, agent, exporting) | {"step": checkpoint["step"]}
         # Denoising from zero can be far worse than sampling, for a policy with several modes.
         if args.greedy and hasattr(agent, "denoise_steps") and not is_remote(args.env):
             envs.restart()
@@ -85,20 +85,21 @@ def load_agent(args: RecordingFlags, envs: Any, agent: Any) -> dict[str, Any]:
     return checkpoint
 
 
-def has_mask(envs: Any, agent: Any) -> bool:
-    """Whether the environment says which actions are legal, and `agent.act` takes that."""
-    return envs.action_mask is not None and "mask" in inspect.signature(agent.act).parameters
-
-
 @torch.no_grad()
-def play_episode(args: RecordingFlags, envs: Any, agent: Any, film: Callable) -> list[list[Any]]:
+def play_episode(
+    args: RecordingFlags, envs: Any, agent: Any, watch: Callable, film: Callable = lambda: None
+) -> list[list[Any]]:
     """Returns its steps, for --save-demos: none if a remote client did not see it through."""
     device, steps = next(agent.parameters()).device, []
-    whole = len(envs.finished) - len(envs.lost)
+    whole, state = len(envs.finished) - len(envs.lost), export.first_state(agent, device)
+    state = state if state is None else state.expand(envs.num_envs, -1)
     while True:
+        watch()
         obs = envs.obs if isinstance(envs.obs, dict) else torch.as_tensor(envs.obs, device=device)
-        mask = [torch.as_tensor(envs.action_mask, device=device)] if has_mask(envs, agent) else []
-        plan = agent.act(obs, args.greedy, *mask).cpu().numpy()
+        known = {"mask": envs.action_mask, "first": envs.lengths == 0}
+        known = {k: x if x is None else torch.as_tensor(x, device=device) for k, x in known.items()}
+        chosen, state = export.act(agent, obs, args.greedy, state=state, **known)
+        plan = chosen.cpu().numpy()
         is_chunk = plan.ndim == 3  # [1, H, A]
         for action in plan.swapaxes(0, 1)[: chunk_length(args)] if is_chunk else [plan]:
             film()
@@ -111,16 +112,19 @@ def play_episode(args: RecordingFlags, envs: Any, agent: Any, film: Callable) ->
                 return steps if len(envs.finished) - len(envs.lost) > whole else []
 
 
-def score(args: RecordingFlags, envs: Any, agent: Any) -> dict[str, float]:
+def score(args: RecordingFlags, envs: Any, agent: Any, exporting: Any = None) -> dict[str, float]:
     """One episode after another. The first to end among parallel copies would be the short ones."""
-    episodes = []
+    episodes, watch = [], exporting.watch if exporting else lambda: None
     if args.save_demos:
         demo_files.check_destination(Path(args.save_demos))
     if args.video:
         with video.filming(envs.simulator.envs[0], Path(str(args.run_dir), "video.mp4")) as film:
-            episodes.append(play_episode(args, envs, agent, film))
+            episodes.append(play_episode(args, envs, agent, watch, film))
     while len(envs.finished) < args.eval_episodes:
-        episodes.append(play_episode(args, envs, agent, film=lambda: None))
+        episodes.append(play_episode(args, envs, agent, watch))
+    if exporting:
+        with torch.random.fork_rng(devices=[]):  # a later score is as without the export
+            exporting.write()
     if args.save_demos:
         record(args, envs, list(filter(None, episodes)))
     result = {name.removeprefix("charts/"): x for name, x in envs.episode_stats().items()}

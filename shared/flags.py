@@ -115,5 +115,6 @@ def check_ranges(args: object) -> None:
         value = getattr(args, name, None)
         for limits in marks(hint):
             if isinstance(limits, Range) and value is not None:
-                fits = limits.low <= value <= limits.high
+                values = value if isinstance(value, list) else [value]
+                fits = all(limits.low <= x <= limits.high for x in values)
                 require(fits, f"{flag(name)} must be {limits.words}, not {value}.")

@@ -13,12 +13,13 @@ from typing import Any, Literal
 
 import psutil
 import torch
+from torch.utils._pytree import tree_map_only
 
-from shared import flags, pretrained
+from shared import flags, pretrained, ranks
 from shared.config import RunFlags
 from shared.errors import UserError, require, say
 from shared.flags import Adjustable, Count, Kwargs, PerCall, Port, Seconds, Whole, flag, is_remote
-from shared.hardware import RandomState, choose_device, cores
+from shared.hardware import RandomState, choose_device, cores_per_rank
 from shared.simulators.spaces import MOST_FLAT_PIXELS, ActionMap, ObservationMap, is_image
 from shared.storage.checkpoints import CHECKPOINT, check_unused, load_checkpoint
 from shared.storage.resuming import open_config
@@ -66,6 +67,8 @@ class RecordingFlags(EnvFlags):
 
     env_wrappers: list[str] = field(default_factory=list)
     """Gymnasium wrappers to put around the environment, each as module:Class, innermost first."""
+    all_groups: bool = False
+    """Show the actor all of a Gymnasium environment's Dict, even if that has a policy group."""
     export: PerCall[str | None] = None
     """With --eval, write the policy to this .pt2 or .onnx file."""
     video: PerCall[bool] = False
@@ -97,12 +100,23 @@ class ControlFlags(RecordingFlags):
 
 
 def make_envs(
-    args: RecordingFlags, continuous: bool = False, structured: bool = False
+    args: RecordingFlags,
+    continuous: bool = False,
+    structured: bool = False,
+    among_ranks: bool = False,
 ) -> VectorEnv:
     """The environments for training, or with `--eval` a single one.
 
     `structured` observations keep their parts: `envs.obs[name]` is a uint8 image or a flat vector.
+    A script that shares its gradients asks for the environments to be shared out `among_ranks`.
     """
+    if (count := ranks.world_size()) > 1:
+        require(among_ranks, "Of the control scripts, only ppo_asymmetric.py runs under torchrun.")
+        require(
+            not (args.eval or is_remote(args.env)), "Run --eval and --env remote without torchrun."
+        )
+        require(args.num_envs % count == 0, f"--num-envs must be a multiple of the {count} ranks.")
+        args = replace(args, num_envs=args.num_envs // count)  # type: ignore[call-arg]
     check_memory(args, 1, 1)  # before any world is built, and so before the sizes are known
     if is_remote(args.env):
         require(not structured, "This script cannot train on --env remote. Name the environment.")
@@ -117,7 +131,8 @@ def make_envs(
     if continuous and envs.discrete:
         envs.close()
         raise UserError(
-            f"{envs.name} has a Discrete action space, and this policy needs a Box. Use PPO."
+            f"{envs.name} has a Discrete action space, and this policy needs a Box.\n"
+            "Use ppo_mujoco.py."
         )
     if envs.discrete and not (args.eval or args.resume):
         flags.warn_if_changed(args, "init_std", "on discrete actions")
@@ -186,12 +201,42 @@ def remote_envs(args: EnvFlags, replan: int, pixels: bool = False) -> Any:
     return RemoteEnv(lobby, args.client_wait, scoring=args.eval)
 
 
+class RankEnvs(VectorEnv):
+    """One rank's share of the environments. Steps, episodes and checkpoints are of all ranks."""
+
+    def seeds(self) -> list[int]:
+        seeds = first_seeds(self.seed, self.steps, self.num_envs * ranks.world_size())
+        return super().seeds() if self.scoring else ranks.share(torch.tensor(seeds), 0).tolist()
+
+    def count(self, reward: Any, steps: Any, *rest: Any) -> None:  # type: ignore[override]
+        super().count(reward, steps, *rest)
+        self.steps += 0 if self.scoring else int(steps.sum()) * (ranks.world_size() - 1)
+
+    def episode_stats(self) -> dict[str, float]:
+        if not self.scoring:
+            self.read_device()
+            finished, diverged = zip(*ranks.gather((self.finished, self.diverged)), strict=True)
+            self.finished, self.diverged = [x for own in finished for x in own], sum(diverged)
+        return super().episode_stats()
+
+    def state_dict(self) -> dict[str, Any]:
+        own = tree_map_only(torch.Tensor, torch.Tensor.cpu, super().state_dict())
+        first, *others = ranks.gather(own)
+        return first | {"other_ranks": others}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """With another number of ranks, the first one's worlds do not fit, and start afresh."""
+        shares = [state, *state.get("other_ranks", ())]
+        super().load_state_dict(shares[ranks.rank() if len(shares) == ranks.world_size() else 0])
+
+
 def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
     from shared.simulators.gym_envs import Recipe, interface_of
     from shared.simulators.workers import Workers
 
     kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if args.video else {})
     recipe = Recipe(args.env, kwargs, args.env_wrappers, args.info_keys, structured)
+    recipe.all_groups = args.all_groups
 
     def open_single() -> Any:
         return open_first(replace(recipe, scoring=True), 1, args.seed + EVAL_SEED_OFFSET)
@@ -205,7 +250,8 @@ def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
             return Workers(replace(first.recipe, scoring=True), 1, 1, args.env_timeout)
 
     if isinstance(args, ControlFlags) and not args.eval:
-        first = open_first(recipe, args.num_envs, args.seed, args.env_workers or 0)
+        seed = args.seed + ranks.rank() * args.num_envs
+        first = open_first(recipe, args.num_envs, seed, args.env_workers or 0)
         if not (structured or args.resume):
             refuse_images(args.env, first.observe)
         if not structured:
@@ -216,12 +262,13 @@ def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
         require(not (args.video and first.device), "--video cannot film a batched simulator.")
 
     interface = interface_of(first.env, args.env, first.observe, first.action_space)
-    envs = VectorEnv(
+    envs = (RankEnvs if ranks.world_size() > 1 else VectorEnv)(
         simulator=simulator,
         name=str(interface.name),
         seed=args.seed,
         obs_size=first.observe.size,
         action_map=ActionMap.of(first.action_space),
+        privileged=first.observe.critic_size,
         observation_space=first.observe.space,
         action_space=first.action_space,
         interface=interface,
@@ -229,6 +276,7 @@ def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
         info_keys=first.info_keys,
         quiet_keys=getattr(first.task, "info_keys", ()),
         rollout_length=args.num_steps,
+        total_steps=args.total_steps,
         scoring=first.recipe.scoring,
         make_single=open_another,
     )
@@ -255,7 +303,7 @@ def open_first(recipe: Any, worlds: int, seed: int, threads: int = 0) -> Any:
 def refuse_images(name: str, observe: ObservationMap) -> None:
     for space in filter(is_image, observe.parts.values()):
         require(
-            math.prod(space.shape) <= MOST_FLAT_PIXELS,
+            math.prod(space.shape) <= MOST_FLAT_PIXELS or space.high.max() < 255,  # a board
             f"{name} shows images of shape {space.shape}, and this script learns from states. "
             "Use algos/ppo_pixels.py.\n"
             "To flatten them all the same: --env-wrappers gymnasium.wrappers:FlattenObservation",
@@ -278,10 +326,11 @@ def choose_route(args: ControlFlags, first: Any) -> Simulator:
         return first
 
     # 2. The fast path: a batched version of the task.
-    count, workers = args.num_envs, min(args.env_workers or cores(), args.num_envs)
+    count, workers = args.num_envs, min(args.env_workers or cores_per_rank(), args.num_envs)
     recipe, copies = first.recipe, first.envs
+    reads_groups = args.all_groups and "critic" in first.observe.sizes  # a Robot keeps them apart
     fast: Simulator | str = "the fast path is off"  # or why there is none
-    if args.fast_path and not recipe.structured:
+    if args.fast_path and not (recipe.structured or reads_groups):
         warp = {"warp": choose_device(args.device)} if args.physics == "warp" else {}
         fast = batched_version(copies[0], count, workers, info_keys=first.info_keys, **warp)
     if not isinstance(fast, str):

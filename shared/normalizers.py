@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent
 from torch.nn.functional import pad
 
+from shared import ranks
+
 
 class RunningMoments(nn.Module):
     """Mean and variance per feature of everything seen so far, accumulated in float64."""
@@ -26,12 +28,17 @@ class RunningMoments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
 
-    def update(self, x: Tensor) -> None:
+    def update(self, x: Tensor, over_ranks: bool = False) -> None:
+        """`over_ranks`, it also takes in the other ranks' batches, which must be as large."""
         x = x.reshape(-1, *self.mean.shape).double()
-        mean = x.mean(dim=0)
+        mean, size = x.mean(dim=0), len(x) * (ranks.world_size() if over_ranks else 1)
+        if over_ranks:
+            ranks.average([mean])
         var = (x - mean).square().mean(dim=0)
-        self.count += len(x)
-        share, gap = len(x) / self.count, mean - self.mean
+        if over_ranks:
+            ranks.average([var])
+        self.count += size
+        share, gap = size / self.count, mean - self.mean
         self.mean += share * gap
         self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * gap**2)
 
@@ -51,8 +58,8 @@ class ObservationNormalizer(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         return ((obs - self.shift) * self.scale).clamp(-self.clip, self.clip)
 
-    def update(self, obs: Tensor) -> None:
-        self.moments.update(obs)
+    def update(self, obs: Tensor, over_ranks: bool = False) -> None:
+        self.moments.update(obs, over_ranks)
         self.shift.copy_(self.moments.mean)
         self.scale.copy_((self.moments.var + 1e-8).rsqrt())
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,8 @@ class PixelFlags(ControlFlags):
     """Latest frames of each image that the policy sees."""
     atari: bool = True
     """Preprocess an Atari game as usual: no-op starts, 4 frames a step, grey, 84 x 84."""
+    stretch_images: bool = True
+    """Stretch an image whose space ends below 255, such as a one-hot board, over 0 to 255."""
     threads: Adjustable[Count | None] = None
 
     minibatch_size = 1  # not a flag here: the script declares it, and plumbing reads it too
@@ -56,6 +59,8 @@ class PixelEnvs(AbstractContextManager):
         self.inner = inner or make_envs(preprocessed(args), structured=True)
         parts = {name_of(path): x for path, x in leaves(self.inner.observation_space)}
         self.images = [name for name, space in parts.items() if is_image(space)]
+        tops = {name: max(1, int(np.max(parts[name].high))) for name in self.images}
+        self.gains = {name: 255 // top if args.stretch_images else 1 for name, top in tops.items()}
         try:
             require(self.images, f"{args.env} shows no uint8 image. Use algos/ppo_mujoco.py.")
             self.check_memory(sum(math.prod(parts[name].shape) for name in self.images))
@@ -83,6 +88,8 @@ class PixelEnvs(AbstractContextManager):
         """One frame of each image, and all other parts joined as the state."""
         parts = {name: torch.as_tensor(part, device=self.device) for name, part in obs.items()}
         frames = {f"images/{name}": channels_first(parts.pop(name)) for name in self.images}
+        for name in (name for name in self.images if self.gains[name] > 1):
+            frames[f"images/{name}"] = frames[f"images/{name}"] * self.gains[name]
         nothing = torch.zeros(self.inner.num_envs, 0, device=self.device)
         return frames, torch.cat([nothing, *parts.values()], dim=1)
 

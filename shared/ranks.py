@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -75,6 +76,27 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     if world_size() > 1:
         dist.all_reduce(values)
     return values
+
+
+def average(tensors: Sequence[Any]) -> None:
+    """Give each tensor its mean over the ranks, in place and with one message."""
+    if world_size() > 1:
+        means = sum_over_ranks(torch.cat([x.flatten() for x in tensors])) / world_size()
+        for tensor, mean in zip(tensors, means.split([x.numel() for x in tensors]), strict=True):
+            tensor.copy_(mean.view_as(tensor))
+
+
+def share(values: Tensor, dim: int) -> Tensor:
+    """This rank's equal part of a tensor that all have."""
+    return values.chunk(world_size(), dim)[rank()]
+
+
+def joined(values: Tensor, dim: int) -> Tensor:
+    """All ranks' parts side by side, which undoes `share`."""
+    parts = [values.clone() for _ in range(world_size())]
+    if world_size() > 1:
+        dist.all_gather(parts, values.contiguous())
+    return torch.cat(parts, dim)
 
 
 def whole(x: Any) -> Any:

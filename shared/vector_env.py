@@ -29,6 +29,7 @@ class Step(NamedTuple):
     obs: Any  # what to act on now: the same, or the start of a new episode
     info: Any = None  # [N, K], for --info-keys, with NaN where one was absent
     valid: Any = None  # the rows that are real steps, where a reset takes up a filler step
+    diverged: Any = None  # the rows that ended because their physics blew up
 
 
 class Simulator:
@@ -46,6 +47,9 @@ class Simulator:
         """Those that are `paused` stand still: their reward is 0, and they do not end."""
         raise NotImplementedError
 
+    def between_rollouts(self, progress: float | None) -> None:
+        """Told the share of the training that is done, or None if it serves a score."""
+
     def snapshot(self) -> dict[str, Any]:
         """For a checkpoint. Without one, a resumed run starts its episodes afresh."""
         return {}
@@ -59,7 +63,8 @@ class Simulator:
 
 def first_seeds(seed: int, steps: int, num_envs: int) -> list[int]:
     # Not seed + i: the runs with seeds 1 and 2 would share all their environments but one.
-    return np.random.SeedSequence([seed, steps]).generate_state(num_envs).tolist()
+    seeds = np.random.SeedSequence([seed, steps]).generate_state(num_envs)
+    return (seeds % 2**31).tolist()  # a simulator's seed may be a C int
 
 
 def all_finite(values: np.ndarray) -> bool:
@@ -87,6 +92,9 @@ class VectorEnv(AbstractContextManager):
 
     Its arrays are NumPy's or torch's, as the simulator's are. Tensors stay on their device, and
     the host reads them once a rollout, to count the episodes and to look for NaN.
+
+    `critic_obs` is the `critic` group that goes with `obs`, and `next_critic_obs` the one that goes
+    with the last step's `next_obs`. Without such a group, they are those observations themselves.
     """
 
     simulator: Simulator
@@ -94,6 +102,7 @@ class VectorEnv(AbstractContextManager):
     seed: int
     obs_size: int
     action_map: ActionMap
+    privileged: int = 0  # the simulator's further columns, which are the critic's group
     observation_space: Any = None  # of one environment; a remote client sends none
     action_space: Any = None
     interface: Interface = field(default_factory=Interface)
@@ -102,6 +111,7 @@ class VectorEnv(AbstractContextManager):
     info_keys: Sequence[str] = ()
     quiet_keys: Sequence[str] = ()  # those that need no warning while they are absent
     rollout_length: int = 1
+    total_steps: int = 0  # of the training
     scoring: bool = False  # then only the first environment counts, should there be more
     make_single: Callable[[], Simulator] | None = None  # for `scoring_copy`
 
@@ -111,7 +121,7 @@ class VectorEnv(AbstractContextManager):
         self.choices = self.action_map.choices
         self.mapping = self.action_map.to(self.device) if self.device else self.action_map
         self.nobody = on_device(np.zeros(self.num_envs, bool), self.device)
-        self.steps = 0
+        self.critic_size, self.steps, self.diverged = self.privileged or self.obs_size, 0, 0
         self.held_out: VectorEnv | None = None
         self.finished: list[tuple[float, int, float]] = []  # return, length, success
         self.lost: list[int] = []  # in a score, those of `finished` that a client left unfinished
@@ -135,13 +145,22 @@ class VectorEnv(AbstractContextManager):
         self.unread, self.decisions = [], 0
         self.first, self.finite = ~self.nobody, ~self.nobody
         self.returns, self.lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
-        seeds = first_seeds(self.seed + EVAL_SEED_OFFSET * self.scoring, self.steps, self.num_envs)
-        self.obs = self.observed(self.simulator.reset(seeds))
-        if not isinstance(self.obs, dict) and self.obs.shape[1] != self.obs_size:
+        self.simulator.between_rollouts(self.progress)
+        shown = self.simulator.reset(self.seeds())
+        declared = self.obs_size + self.privileged
+        if not isinstance(shown, dict) and shown.shape[1] != declared:
             raise UserError(
-                f"{self.name} gives {self.obs.shape[1]} observation values, but its "
-                f"observation_space declares {self.obs_size}. Make the two agree."
+                f"{self.name} gives {shown.shape[1]} observation values, but its "
+                f"observation_space declares {declared}. Make the two agree."
             )
+        self.obs, self.critic_obs = self.observed(shown)
+
+    def seeds(self) -> list[int]:
+        return first_seeds(self.seed + EVAL_SEED_OFFSET * self.scoring, self.steps, self.num_envs)
+
+    @property
+    def progress(self) -> float | None:
+        return None if self.scoring else min(1.0, self.steps / max(1, self.total_steps))
 
     def restart(self) -> None:
         """Go back to the very first episodes."""
@@ -184,8 +203,11 @@ class VectorEnv(AbstractContextManager):
         step = play(actions, *arguments)
         self.decisions += 1
         # Fillers leave a rollout with no set length, so any decision may be its last.
-        if self.decisions >= self.rollout_length or self.scoring or "valid" in step:
+        is_last = self.decisions >= self.rollout_length
+        if is_last or self.scoring or "valid" in step:
             self.read_device()
+        if is_last and not self.scoring:
+            self.simulator.between_rollouts(self.progress)
         self.seconds["time/acting"] += start - (self.last_step_ended or start)
         self.last_step_ended = time.perf_counter()
         self.seconds["time/environments"] += self.last_step_ended - start
@@ -193,21 +215,23 @@ class VectorEnv(AbstractContextManager):
 
     def advance(self, actions: Any, paused: Any) -> dict[str, Any]:
         outcome = self.simulator.step(self.mapping(actions), paused)
+        reached = next_obs, self.next_critic_obs = self.observed(outcome.next_obs)
         step = {
-            "next_obs": self.observed(outcome.next_obs),
+            "next_obs": next_obs,
             "reward": self.checked("reward", outcome.reward),
             "terminated": outcome.terminated,
             "truncated": outcome.truncated,
             "first": self.first,
         }
         same = outcome.obs is outcome.next_obs
-        self.obs = step["next_obs"] if same else self.observed(outcome.obs)
+        self.obs, self.critic_obs = reached if same else self.observed(outcome.obs)
         moved, ended = ~paused, outcome.terminated | outcome.truncated
         if outcome.valid is not None:
             step["valid"] = moved = outcome.valid
         self.first = ended | (self.first & ~moved)
 
-        columns = [outcome.reward, moved, ended, outcome.success]
+        diverged = self.nobody if outcome.diverged is None else outcome.diverged
+        columns = [outcome.reward, moved, ended, outcome.success, diverged]
         if self.info_keys:
             step |= self.named(library(ended).nan_to_num(as_dtype(outcome.info, np.float32)))
             columns += list(outcome.info.T)
@@ -217,8 +241,13 @@ class VectorEnv(AbstractContextManager):
             self.count(*columns)
         return step
 
-    def observed(self, obs: Any) -> Any:
-        return self.checked("observation", obs if self.order is None else obs[:, self.order])
+    def observed(self, shown: Any) -> tuple[Any, Any]:
+        """The policy's observation and the critic's."""
+        obs = critic_obs = self.checked("observation", shown)
+        if self.privileged:
+            obs, critic_obs = obs[:, : self.obs_size], obs[:, self.obs_size :]
+        obs = obs if self.order is None else obs[:, self.order]
+        return obs, critic_obs if self.privileged else obs
 
     def checked(self, what: str, values: Any) -> Any:
         """As float32, but for images. A NaN stops the run, on a device once that is read."""
@@ -253,7 +282,9 @@ class VectorEnv(AbstractContextManager):
                     raise self.not_finite("observation or reward", finite.argmin())
                 self.count(reward, moved > 0, *rest)
 
-    def count(self, reward: Any, steps: Any, ended: Any, success: Any, *info: Any) -> None:
+    def count(
+        self, reward: Any, steps: Any, ended: Any, success: Any, diverged: Any, *info: Any
+    ) -> None:
         """Each is a NumPy array of [N]. `info` has one for each of --info-keys."""
         counted = slice(1 if self.scoring else None)
         self.steps += int(steps.sum())
@@ -264,6 +295,7 @@ class VectorEnv(AbstractContextManager):
                 self.finished.append((self.returns[i], self.lengths[i], success[i]))
                 self.last_returns.append(float(self.returns[i]))
             self.returns[i] = self.lengths[i] = 0
+            self.diverged += int(diverged[i])
         if info:
             self.infos.append(np.stack(info, axis=1)[counted])
 
@@ -287,6 +319,8 @@ class VectorEnv(AbstractContextManager):
             stats["charts/episodic_length"] = float(lengths.mean())
             if not np.isnan(success).all():  # some environments set the key only on success
                 stats["charts/success_rate"] = float(np.nan_to_num(success).mean())
+        if self.diverged:
+            stats["charts/diverged_episodes"] = self.diverged
         if self.last_returns:
             stats["charts/return_last_100"] = float(np.mean(self.last_returns))
         if self.infos:
@@ -298,7 +332,7 @@ class VectorEnv(AbstractContextManager):
             self.quiet_keys = self.info_keys
         if not self.scoring and self.last_step_ended:
             stats |= self.seconds | {"time/update": time.perf_counter() - self.last_step_ended}
-        self.finished, self.lost, self.infos = [], [], []
+        self.finished, self.lost, self.infos, self.diverged = [], [], [], 0
         self.seconds, self.last_step_ended = dict.fromkeys(TIMES, 0.0), 0.0
         return stats
 
@@ -306,9 +340,9 @@ class VectorEnv(AbstractContextManager):
 
     def state_dict(self) -> dict[str, Any]:
         state = dict(vars(self.interface), steps=self.steps, last_returns=list(self.last_returns))
-        if not self.device and (snapshot := self.simulator.snapshot()):
-            state["simulator"] = snapshot
-            state["episodes"] = [x.tolist() for x in (self.obs, self.returns, self.lengths)]
+        if snapshot := self.simulator.snapshot():
+            state |= {"simulator": snapshot, "episodes": [self.obs, self.returns, self.lengths]}
+            state |= {"critic_obs": self.critic_obs} if self.privileged else {}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -316,8 +350,12 @@ class VectorEnv(AbstractContextManager):
         self.steps = state["steps"]
         self.last_returns = deque(state["last_returns"], maxlen=100)
         if "simulator" in state and self.simulator.restore(state["simulator"]):
-            self.obs[:], self.returns[:], self.lengths[:] = state["episodes"]
-            self.first = self.lengths == 0
+            obs, self.returns[:], self.lengths[:] = state["episodes"]
+            self.obs, self.critic_obs = (
+                on_device(np.asarray(x, np.float32), self.device)
+                for x in (obs, state.get("critic_obs", obs))
+            )
+            self.first = on_device(self.lengths == 0, self.device)
         else:
             say("The simulator's state is not restored: the episodes under way start afresh.")
             self.reset()
@@ -330,6 +368,7 @@ class VectorEnv(AbstractContextManager):
             known = ", ".join(learned.observation)
             require(self.can_reorder, f"The policy observes {known}, in that order.\n{remedy}")
             self.order, self.obs = order, self.obs[:, order]
+            self.critic_obs = self.critic_obs if self.privileged else self.obs
             self.interface = replace(self.interface, observation=learned.observation)
 
     def close(self) -> None:

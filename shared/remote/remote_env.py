@@ -64,7 +64,7 @@ class RemoteEnv(VectorEnv, RunPart):
             for key, values in self.seen.items():
                 values[slots] = client.seen[key]
             self.returns[slots], self.lengths[slots] = np.where(client.fresh, 0, np.nan), 0
-        self.obs = self.observed(self.seen["obs"])
+        self.obs = self.observed(self.seen["obs"])[0]
 
     @property
     def action_mask(self) -> Any:
@@ -110,9 +110,9 @@ class RemoteEnv(VectorEnv, RunPart):
         for i in range(self.replan) if self.info_keys else ():  # as if each step had the mean
             self.infos.append(np.where(i < info_steps, info / info_steps.clip(1), np.nan))
         step |= {"first": self.lengths == 0, "lag": self.lag}
-        step["next_obs"], self.obs = (self.observed(x["obs"]) for x in (self.reached, self.seen))
+        step["next_obs"], self.obs = (self.observed(x["obs"])[0] for x in (self.reached, self.seen))
         ended = step["terminated"] | step["truncated"]
-        self.count(step["reward"], steps, ended, success)
+        self.count(step["reward"], steps, ended, success, self.nobody)
         if self.scoring and gone and not ended[0]:  # the policy's action may be what killed it
             self.lost.append(len(self.finished))
             self.finished.append((np.nan_to_num(self.returns[0]), self.lengths[0], np.nan))

@@ -145,14 +145,9 @@ class Batched(Simulator):
     def __init__(self, env: Any, recipe: Recipe) -> None:
         self.env, self.task, self.recipe = env, unwrapped(env), recipe
         self.num_envs, self.info_keys = self.task.num_envs, recipe.info_keys
-        obs, privileged = env.reset()[0], []
+        obs = env.reset()[0]
         space, self.action_space = spaces_of(env, obs)
-        if isinstance(space, gym.spaces.Dict) and (groups := space.keys() & {"policy", "actor"}):
-            # Isaac Lab's and mjlab's other groups hold what a real robot could not sense.
-            privileged = [f"{key} (not the policy's)" for key in space if key not in groups]
-            space = gym.spaces.Dict({key: space[key] for key in groups})
-        self.observe = ObservationMap(space, recipe.structured)
-        self.observe.left_out += privileged
+        self.observe = ObservationMap(space, recipe.structured, critic=True)
 
         part = part_of(obs, next(iter(self.observe.parts)))
         self.takes_tensors = torch.is_tensor(part)

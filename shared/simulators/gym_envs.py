@@ -18,6 +18,7 @@ from shared.simulators.spaces import (
     Interface,
     ObservationMap,
     action_limits,
+    as_declared,
     is_image,
     part_of,
     wrapper_text,
@@ -94,6 +95,7 @@ class Recipe:
     info_keys: Sequence[str] = ()
     structured: bool = False
     scoring: bool = False
+    all_groups: bool = False
 
     def make(self) -> gym.Env:
         env = self.wrap(make_env(self.name, self.kwargs))
@@ -223,7 +225,8 @@ class InProcess(Simulator):
         self.envs, self.num_envs, self.recipe = envs, len(envs), recipe
         self.task, self.action_space = envs[0].unwrapped, envs[0].action_space
         self.info_keys = recipe.info_keys
-        self.observe = ObservationMap(envs[0].observation_space, recipe.structured)
+        space = envs[0].observation_space
+        self.observe = ObservationMap(space, recipe.structured, True, recipe.all_groups)
         self.readers = [MaskReader(env) for env in envs]
         # What each environment shows now.
         self.shown: list[dict] = [{}] * len(envs)
@@ -233,7 +236,7 @@ class InProcess(Simulator):
         """Copies, since an environment may write its next observation into the same array."""
         parts = {}
         for path, space in self.observe.parts.items():
-            values = np.array(part_of(obs, path), space.dtype)
+            values = as_declared(part_of(obs, path), space, path)
             parts[path] = values if is_image(space) else values.ravel()
         return parts
 
@@ -251,7 +254,7 @@ class InProcess(Simulator):
 
     def step(self, actions: np.ndarray, paused: np.ndarray) -> Step:
         reward, success = np.zeros(self.num_envs), np.full(self.num_envs, np.nan)
-        terminated, truncated = np.zeros((2, self.num_envs), bool)
+        terminated, truncated, diverged = np.zeros((3, self.num_envs), bool)
         numbers = np.full((self.num_envs, len(self.info_keys)), np.nan)
         final = {}  # the last observations of the episodes that end
         for i in np.flatnonzero(~paused).tolist():
@@ -266,7 +269,7 @@ class InProcess(Simulator):
                 numbers[i, k] = number
             if terminated[i] or truncated[i]:
                 success[i] = as_number(info.get("success", info.get("is_success")))
-                final[i] = self.parts(obs)
+                final[i], diverged[i] = self.parts(obs), info.get("diverged") is True
                 obs, info = reset_env(self.envs[i])
             self.show(i, obs, info)
 
@@ -274,7 +277,11 @@ class InProcess(Simulator):
         obs = next_obs = self.stack(self.shown)
         if final:
             next_obs = self.stack([final.get(i, row) for i, row in enumerate(self.shown)])
-        return Step(next_obs, reward, terminated, truncated, success, obs, numbers)
+        return Step(next_obs, reward, terminated, truncated, success, obs, numbers, None, diverged)
+
+    def between_rollouts(self, progress: float | None) -> None:
+        for env in self.envs if hasattr(self.task, "between_rollouts") else ():
+            env.unwrapped.between_rollouts(progress)  # type: ignore[attr-defined]
 
     def close(self) -> None:
         for env in self.envs:

@@ -71,6 +71,23 @@ def name_of(path: Path) -> str:
     return "/".join(map(str, path)) or "obs"
 
 
+def policy_group(names: Any) -> str | None:
+    """Of a Dict observation's keys. Its other groups hold what a real robot could not sense."""
+    return next((name for name in ("policy", "actor") if name in names), None)
+
+
+def as_declared(values: Any, space: Any, path: Path) -> np.ndarray:
+    """A copy, in the space's type. Numbers that a type of integers would change are refused."""
+    copied = np.array(values, space.dtype)
+    if copied.dtype.kind != "f" and getattr(values, "dtype", None) != copied.dtype:
+        require(
+            (copied == values).all(),
+            f"The observation space declares {name_of(path)} as {space.dtype}, which cannot hold "
+            "the values that the environment gives. Declare it as float32.",
+        )
+    return copied
+
+
 def is_image(space: Any) -> bool:
     return space.dtype == np.uint8 and len(space.shape) in (2, 3, 4)
 
@@ -100,23 +117,36 @@ class ObservationMap:
 
     If `structured`, it gives a dict instead, where a part is named as in "cameras/wrist", or "obs"
     if it is the whole. An image keeps its shape and its bytes. Either way, text is left out.
+
+    Of a Dict with a policy group it reads that alone, unless told to read `all_groups`. With
+    `critic`, a flat observation then ends in `critic_size` further columns: the group of that name.
     """
 
-    def __init__(self, space: Any, structured: bool = False) -> None:
+    def __init__(
+        self, space: Any, structured: bool = False, critic: bool = False, all_groups: bool = False
+    ) -> None:
         from gymnasium import spaces
 
         numeric = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-        self.parts: dict[Path, Any] = {k: x for k, x in leaves(space) if isinstance(x, numeric)}
-        others = {path: type(x).__name__ for path, x in leaves(space) if path not in self.parts}
+        group = isinstance(space, spaces.Dict) and not all_groups and policy_group(space.spaces)
+        self.space = spaces.Dict({group: space[group]}) if group else space
+        self.structured, shown = structured, dict(leaves(self.space))
+        self.parts: dict[Path, Any] = {k: x for k, x in shown.items() if isinstance(x, numeric)}
+        others = {path: type(x).__name__ for path, x in shown.items() if path not in self.parts}
         require(
             self.parts,
             f"Observation space {', '.join(others.values())} is not supported.\n"
             "Wrap the environment to give Box, Discrete, MultiDiscrete or MultiBinary parts.",
         )
         self.left_out = [f"{name_of(path)} ({kind})" for path, kind in others.items()]
-        self.space, self.structured = space, structured
         self.sizes = {name_of(path): spaces.flatdim(x) for path, x in self.parts.items()}
         self.size = sum(self.sizes.values())
+        if group:
+            self.left_out += [f"{key} (not the policy's)" for key in space if key != group]
+            if critic and not structured and "critic" in space.spaces:
+                privileged = leaves(space["critic"], ("critic",))
+                self.parts |= {path: x for path, x in privileged if isinstance(x, numeric)}
+        self.critic_size = sum(map(spaces.flatdim, self.parts.values())) - self.size
 
     def __call__(self, batch: dict[Path, Any]) -> Any:
         """`batch` has an [N, ...] array for each of `parts`."""

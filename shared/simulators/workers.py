@@ -134,6 +134,11 @@ class Workers(Simulator):
         *fields, self.action_mask = self.call("step_with_masks", self.timeout, actions, paused)
         return Step(*fields)
 
+    def between_rollouts(self, progress: float | None) -> None:
+        for child in self.children:
+            child.send("between_rollouts", progress)
+        self.replies(self.timeout)
+
     def close(self) -> None:
         for child in self.children:
             child.dismiss()

@@ -73,6 +73,7 @@ MIGRATIONS: list[Migration] = [
     added(compile=False),
     without_size_rules,
     added(optimizer="adam", replay=0, std_lr=None, layer_norm=False, min_advantage_std=0.0),
+    added(all_groups=True, stretch_images=False),
 ]
 
 
