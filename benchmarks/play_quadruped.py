@@ -50,7 +50,7 @@ class Player:
         return vector @ rotation.reshape(3, 3)
 
     def steps(self, rng: np.random.Generator) -> Iterator[int]:
-        """Follow `command` from a standing start, and yield after each step until the robot falls."""
+        """Follow `command` from a standing start, and yield after each step, until a fall."""
         model, data, home = self.model, self.data, self.model.key("home")
         mujoco.mj_resetDataKeyframe(model, data, home.id)
         data.qpos[7:] += rng.uniform(-0.1, 0.1, model.nu)

@@ -9,7 +9,13 @@ import gymnasium as gym
 import numpy as np
 
 from shared.errors import require
-from shared.simulators.gym_envs import InProcess, Recipe, batched_version, interface_of
+from shared.simulators.gym_envs import (
+    InProcess,
+    Recipe,
+    batched_version,
+    interface_of,
+    refuse_moving_statistics,
+)
 from shared.simulators.spaces import ObservationMap, Path, action_limits
 from shared.vector_env import play_chunk
 
@@ -48,6 +54,7 @@ class Hosted:
     def __init__(self, recipe: Recipe, most: int, fast_path: bool) -> None:
         """Makes all the environments now, so that no trainer has to wait for that."""
         self.recipe, first = recipe, recipe.make()
+        refuse_moving_statistics(first)
         space = first.observation_space
         if isinstance(space, gym.spaces.Dict):
             self.observe: Any = Entries(space)

@@ -259,7 +259,7 @@ class Robot(Simulator):
         return [x if isinstance(x, dict) else {"obs": x} for x in groups]
 
     def show(self, worlds: Any, starting: bool = False) -> Any:
-        """Observe these worlds anew. A row has the policy's history, and then the critic's group."""
+        """Observe these worlds anew. A row has the policy's history, then the critic's group."""
         policy, critic = (list(x.values()) for x in self.groups())
         if self._shown is None:
             shapes = [tuple(x.shape) for x in policy + critic]

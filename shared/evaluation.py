@@ -96,7 +96,7 @@ def play_episode(
     while True:
         watch()
         obs = envs.obs if isinstance(envs.obs, dict) else torch.as_tensor(envs.obs, device=device)
-        known = {"mask": envs.action_mask, "first": envs.lengths == 0}
+        known = {"mask": envs.action_mask, "first": envs.first}
         known = {k: x if x is None else torch.as_tensor(x, device=device) for k, x in known.items()}
         chosen, state = export.act(agent, obs, args.greedy, state=state, **known)
         plan = chosen.cpu().numpy()

@@ -50,8 +50,8 @@ class EnvFlags(RemoteFlags):
     """A short name, a Gymnasium id, module:Id or module:Class, or remote to wait for clients."""
     env_kwargs: Kwargs = field(default_factory=dict)
     """Options for the environment, as key=value pairs or a JSON object."""
-    env_timeout: Adjustable[Seconds] = 60.0
-    """Seconds that a worker or a client may take over a step before it counts as frozen."""
+    env_timeout: Adjustable[Seconds | None] = None
+    """Seconds that a step may take, kept by stepping in workers. Else 60, if there are any."""
     eval_episodes: Adjustable[Count] = 10
     """Episodes that --eval plays."""
     greedy: Adjustable[bool] = True
@@ -141,6 +141,10 @@ def make_envs(
     return envs
 
 
+def timeout(args: EnvFlags) -> float:
+    return args.env_timeout or 60.0
+
+
 def chunk_length(args: EnvFlags) -> int:
     """The steps in a decision. Only a script with chunks has these flags."""
     return getattr(args, "replan", None) or getattr(args, "horizon", 1)
@@ -197,7 +201,7 @@ def remote_envs(args: EnvFlags, replan: int, pixels: bool = False) -> Any:
     count = 1 if args.eval else args.num_envs
     seeds = first_seeds(args.seed + EVAL_SEED_OFFSET * args.eval, steps, count)
     address, options = (args.host, args.port), args.env_kwargs
-    lobby = Lobby(address, args.env_timeout, seeds, replan, args.info_keys, options, pixels)
+    lobby = Lobby(address, timeout(args), seeds, replan, args.info_keys, options, pixels)
     return RemoteEnv(lobby, args.client_wait, scoring=args.eval)
 
 
@@ -231,7 +235,7 @@ class RankEnvs(VectorEnv):
 
 
 def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
-    from shared.simulators.gym_envs import Recipe, interface_of
+    from shared.simulators.gym_envs import Recipe, interface_of, refuse_moving_statistics
     from shared.simulators.workers import Workers
 
     kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if args.video else {})
@@ -247,11 +251,18 @@ def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
         except Exception:  # it may open only once in a process
             if first.device:  # a batched simulator, which no worker can hold
                 raise
-            return Workers(replace(first.recipe, scoring=True), 1, 1, args.env_timeout)
+            return Workers(replace(first.recipe, scoring=True), 1, 1, timeout(args))
 
     if isinstance(args, ControlFlags) and not args.eval:
         seed = args.seed + ranks.rank() * args.num_envs
         first = open_first(recipe, args.num_envs, seed, args.env_workers or 0)
+        if not args.resume:
+            refuse_moving_statistics(first.env)
+        require(
+            not (args.eval_every and getattr(first, "opens_once", False)),
+            f"{args.env} opens once in a process, and --eval-every needs a second copy.\n"
+            "Score the run with --eval, in another process.",
+        )
         if not (structured or args.resume):
             refuse_images(args.env, first.observe)
         if not structured:
@@ -259,6 +270,7 @@ def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
         simulator = choose_route(args, first)
     else:
         simulator = first = open_single()
+        refuse_moving_statistics(first.env)
         require(not (args.video and first.device), "--video cannot film a batched simulator.")
 
     interface = interface_of(first.env, args.env, first.observe, first.action_space)
@@ -320,7 +332,7 @@ def choose_route(args: ControlFlags, first: Any) -> Simulator:
         require(args.physics == "cpu", f"--physics warp cannot run the batched {args.env}.")
         first.pauses = chunk_length(args) > 1
         require(
-            first.reset_worlds or not first.pauses,
+            first.resets_by_mask or not first.pauses,
             f"{args.env} cannot reset single worlds, which chunks need. Pass --replan 1.",
         )
         return first
@@ -341,7 +353,7 @@ def choose_route(args: ControlFlags, first: Any) -> Simulator:
 
     # 3. Copies of it, here or in workers. A time limit can only be kept from outside the process.
     workers = workers if args.env_workers else min(workers, MAX_PROCESSES)
-    apart = bool(args.env_workers and workers > 1) or args.env_timeout != EnvFlags.env_timeout
+    apart = bool(args.env_workers and workers > 1) or args.env_timeout is not None
     before = psutil.Process().memory_info().rss
     try:
         copies += [recipe.make()] if count > 1 else []
@@ -357,7 +369,7 @@ def choose_route(args: ControlFlags, first: Any) -> Simulator:
     if apart:
         for copy in copies:
             copy.close()
-        simulator: Simulator = Workers(recipe, count, workers, args.env_timeout)
+        simulator: Simulator = Workers(recipe, count, workers, timeout(args))
     else:
         simulator = InProcess(copies + [recipe.make() for _ in range(count - len(copies))], recipe)
     simulator.route += note

@@ -1,4 +1,4 @@
-"""`--eval --export`: the whole policy as one file, checked against the policy before it is written."""
+"""`--eval --export`: the whole policy as one file, which is checked before it is written."""
 
 import copy
 import inspect

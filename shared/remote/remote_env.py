@@ -67,6 +67,10 @@ class RemoteEnv(VectorEnv, RunPart):
         self.obs = self.observed(self.seen["obs"])[0]
 
     @property
+    def first(self) -> Any:  # type: ignore[override]
+        return self.lengths == 0
+
+    @property
     def action_mask(self) -> Any:
         return self.seen.get("action_mask")
 
@@ -109,7 +113,7 @@ class RemoteEnv(VectorEnv, RunPart):
         step |= self.named(info.astype(np.float32))
         for i in range(self.replan) if self.info_keys else ():  # as if each step had the mean
             self.infos.append(np.where(i < info_steps, info / info_steps.clip(1), np.nan))
-        step |= {"first": self.lengths == 0, "lag": self.lag}
+        step |= {"first": self.first, "lag": self.lag}
         step["next_obs"], self.obs = (self.observed(x["obs"])[0] for x in (self.reached, self.seen))
         ended = step["terminated"] | step["truncated"]
         self.count(step["reward"], steps, ended, success, self.nobody)

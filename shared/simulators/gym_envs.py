@@ -63,11 +63,19 @@ def creator_of(name: str) -> Any:
     return load_env_creator(creator) if isinstance(creator, str) else creator
 
 
+def packages_of(thing: Any) -> set[str]:
+    """Those that define its class and the bases of that."""
+    return {base.__module__.partition(".")[0] for base in type(thing).__mro__}
+
+
 def takes_num_envs(name: str) -> bool:
     """Whether it is batched, as far as that shows before making it."""
     with suppress(Exception):  # making it will say what is wrong
-        creator = None if name.startswith("envpool:") else creator_of(name)
-        return not creator or "num_envs" in inspect.signature(creator).parameters
+        if name.startswith("envpool:") or not (creator := creator_of(name)):
+            return True
+        # ManiSkill's ids hide the parameter, and its GPU physics must be the first to start.
+        is_maniskill = getattr(creator, "func", creator).__module__.startswith("mani_skill.")
+        return is_maniskill or "num_envs" in inspect.signature(creator).parameters
     return False
 
 
@@ -118,6 +126,17 @@ def layers(env: Any) -> list[Any]:
     """Its wrappers, innermost first."""
     is_wrapper = isinstance(env, gym.Wrapper | gym.vector.VectorWrapper)
     return [*layers(env.env), env] if is_wrapper else []
+
+
+def refuse_moving_statistics(env: Any) -> None:
+    for layer in [env, *layers(env)]:
+        kind, own = type(layer).__name__, vars(layer)
+        moves = own.get("_update_running_mean") or (own.get("norm_obs") and own.get("training"))
+        require(
+            not (moves and kind in ("NormalizeObservation", "VecNormalize")),
+            f"A checkpoint cannot hold the statistics of {kind}, so scores and exports would be "
+            "wrong.\nRemove that wrapper: the policy normalises its observations itself.",
+        )
 
 
 def time_limit(env: Any) -> int:

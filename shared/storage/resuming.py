@@ -65,6 +65,14 @@ def without_size_rules(config: Config, flags: Collection[str], folder: str) -> C
     return config
 
 
+def without_default_timeout(config: Config, flags: Collection[str], _: str) -> Config:
+    """A control run from before --all-groups wrote 60 for no --env-timeout."""
+    is_earlier = "all_groups" in flags and "all_groups" not in config
+    return (
+        config | {"env_timeout": None} if is_earlier and config.get("env_timeout") == 60 else config
+    )
+
+
 # Oldest first. To rename or remove a flag, add a function that rewrites the config.
 MIGRATIONS: list[Migration] = [
     added(depth=2, ema_decay=0.0, holdout=0.0),
@@ -73,6 +81,7 @@ MIGRATIONS: list[Migration] = [
     added(compile=False),
     without_size_rules,
     added(optimizer="adam", replay=0, std_lr=None, layer_norm=False, min_advantage_std=0.0),
+    without_default_timeout,
     added(all_groups=True, stretch_images=False),
 ]
 
