@@ -63,9 +63,9 @@ class Args(ControlFlags):
 
     lr: Positive = 1e-3
     """The first learning rate."""
-    desired_kl: Adjustable[Positive | None] = 0.01
+    desired_kl: Adjustable[Positive | None] = 0.02
     """The rate is steered to keep the KL from the old policy near this. None: it stays."""
-    gamma: Fraction = 0.98
+    gamma: Fraction = 0.97
     """Discount per step."""
     gae_lambda: Fraction = 0.95
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
@@ -79,7 +79,7 @@ class Args(ControlFlags):
     """Longer gradients are scaled down to this length."""
     widths: list[Count] = field(default_factory=lambda: [128, 64, 64])
     """Of the hidden layers, in the actor and in the critic."""
-    init_std: Positive = 0.4
+    init_std: Positive = 0.3
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
 
     compile: Adjustable[bool] = False

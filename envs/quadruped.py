@@ -25,7 +25,9 @@ class Quadruped(Robot):
     frictions = (0.4, 1.2)
     gains = (0.85, 1.15)  # of the servos, as factors
     push = 1.0  # m/s, at most, along each axis of the floor
+    push_every = 2.0  # seconds, on average
     privileged = True
+    fall = 0.0
     level = 0.0
 
     def curriculum(self, progress: float) -> None:
@@ -111,6 +113,7 @@ class Quadruped(Robot):
             "turning": 0.8 * xp.exp(-((gyro[:, 2] - self.command[:, 2]) ** 2) / 0.25),
             "strides": 4.0 * strides * should_move,
             "idle_feet": -0.5 * (self.air_time > 0.5).sum(axis=1),
+            "fall": -self.fall * self.terminated(),
             "tilt": -5.0 * squares(self.gravity()[:, :2]),
             "height": -30.0 * sag**2,
             "wobble": -0.02 * squares(gyro[:, :2]) - 0.5 * velocity[:, 2] ** 2,
@@ -123,9 +126,11 @@ class Quadruped(Robot):
         return has_sunk | (self.gravity()[:, 2] > -0.5)  # or leans by more than 60 degrees
 
     def events(self) -> None:
-        """On average, a push every 3 seconds and a new command every 5."""
-        is_pushed, is_told = (self.random.uniform(0, 1, 1) < self.dt / x for x in (3, 5))
-        self.qvel[:, :2] += is_pushed * self.level * self.random.uniform(-self.push, self.push, 2)
+        """Now and then a push, and about every 5 seconds a new command."""
+        is_pushed = self.random.uniform(0, 1, 1) < self.dt / self.push_every
+        is_told = self.random.uniform(0, 1, 1) < self.dt / 5
+        push = self.push * self.random.uniform(-2, 2, 2).clip(-1, 1)  # half at full strength
+        self.qvel[:, :2] += is_pushed * self.level * push
         self.command = self.xp.where(is_told, self.draw_command(self.random), self.command)
 
 

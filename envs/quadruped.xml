@@ -8,7 +8,7 @@
     <geom type="capsule" contype="0" conaffinity="0" rgba="0.25 0.28 0.33 1"/>
     <joint axis="0 1 0" damping="0.6" armature="0.01"/>
     <position kp="25" forcerange="-15 15"/>
-    <default class="hip"><joint axis="1 0 0" range="-0.7 0.7"/><geom type="sphere" size="0.03" mass="0.3"/></default>
+    <default class="hip"><joint axis="1 0 0" range="-0.7 0.7"/><geom type="sphere" size="0.04" mass="0.3"/></default>
     <default class="thigh"><joint range="-0.5 2"/><geom fromto="0 0 0 0 0 -0.17" size="0.018" mass="0.45"/></default>
     <default class="shin"><joint range="-2.6 -0.5"/><geom fromto="0 0 0 0 0 -0.17" size="0.011" mass="0.12"/></default>
     <default class="foot"><geom type="sphere" pos="0 0 -0.17" size="0.02" mass="0.03" contype="1" friction="0.8"/></default>
@@ -30,7 +30,7 @@
       <geom type="box" size="0.03 0.04 0.025" pos="0.21 0 0.03" mass="0.2"/>
       <body pos="0.16 -0.07 0" childclass="hip">
         <joint name="FR_hip"/><geom/>
-        <body pos="0 -0.04 0" childclass="thigh">
+        <body pos="0 -0.06 0" childclass="thigh">
           <joint name="FR_thigh"/><geom/>
           <body pos="0 0 -0.17" childclass="shin">
             <joint name="FR_knee"/><geom/><geom name="FR" class="foot"/>
@@ -39,7 +39,7 @@
       </body>
       <body pos="0.16 0.07 0" childclass="hip">
         <joint name="FL_hip"/><geom/>
-        <body pos="0 0.04 0" childclass="thigh">
+        <body pos="0 0.06 0" childclass="thigh">
           <joint name="FL_thigh"/><geom/>
           <body pos="0 0 -0.17" childclass="shin">
             <joint name="FL_knee"/><geom/><geom name="FL" class="foot"/>
@@ -48,7 +48,7 @@
       </body>
       <body pos="-0.16 -0.07 0" childclass="hip">
         <joint name="RR_hip"/><geom/>
-        <body pos="0 -0.04 0" childclass="thigh">
+        <body pos="0 -0.06 0" childclass="thigh">
           <joint name="RR_thigh"/><geom/>
           <body pos="0 0 -0.17" childclass="shin">
             <joint name="RR_knee"/><geom/><geom name="RR" class="foot"/>
@@ -57,7 +57,7 @@
       </body>
       <body pos="-0.16 0.07 0" childclass="hip">
         <joint name="RL_hip"/><geom/>
-        <body pos="0 0.04 0" childclass="thigh">
+        <body pos="0 0.06 0" childclass="thigh">
           <joint name="RL_thigh"/><geom/>
           <body pos="0 0 -0.17" childclass="shin">
             <joint name="RL_knee"/><geom/><geom name="RL" class="foot"/>

@@ -67,10 +67,9 @@ def without_size_rules(config: Config, flags: Collection[str], folder: str) -> C
 
 def without_default_timeout(config: Config, flags: Collection[str], _: str) -> Config:
     """A control run from before --all-groups wrote 60 for no --env-timeout."""
-    is_earlier = "all_groups" in flags and "all_groups" not in config
-    return (
-        config | {"env_timeout": None} if is_earlier and config.get("env_timeout") == 60 else config
-    )
+    if "all_groups" in flags and "all_groups" not in config and config.get("env_timeout") == 60:
+        return config | {"env_timeout": None}
+    return config
 
 
 # Oldest first. To rename or remove a flag, add a function that rewrites the config.
