@@ -277,7 +277,7 @@ def main(args: Args) -> None:
     require(divides, f"--num-minibatches must divide --num-steps {args.num_steps}.")
     iterations = count_iterations(args)
     device = init_torch(args)
-    with make_envs(args, continuous=True, among_ranks=True) as envs:
+    with make_envs(args, continuous=True, critic=True, among_ranks=True) as envs:
         agent = Agent(envs.obs_size, envs.critic_size, envs.action_size, args).to(device)
         if args.eval:
             evaluate(args, envs, agent)

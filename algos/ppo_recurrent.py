@@ -46,7 +46,7 @@ class Args(ControlFlags):
 
     env: str = "CartPoleNoVel"
     """A short name, a Gymnasium id, module:Id or module:Class, or remote to wait for clients."""
-    total_steps: Adjustable[Count] = 1_000_000
+    total_steps: Adjustable[Count] = 500_000
     """Environment steps to train for, rounded down to whole rollouts."""
     num_envs: Count = 64
     """Environments stepped together."""

@@ -29,6 +29,11 @@ class Quadruped(Robot):
     privileged = True
     fall = 0.0
     level = 0.0
+    # Rows that `start` gives.
+    drawn: Any
+    command: Any
+    last_action: Any
+    air_time: Any
 
     def curriculum(self, progress: float) -> None:
         """The pushes grow while the robot finds its gait."""

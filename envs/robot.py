@@ -291,9 +291,10 @@ class Robot(Simulator):
         self.elapsed, sound = self.elapsed + moving, moving & ~diverged
 
         self.random.begin(4)
-        reward, info = self.reward(actions), {}
-        if isinstance(reward, dict):
-            reward, info = sum(reward.values()), {f"reward/{k}": x for k, x in reward.items()}
+        reward = self.reward(actions)
+        terms = reward if isinstance(reward, dict) else {}
+        reward = sum(terms.values()) if terms else reward
+        info = {f"reward/{name}": x for name, x in terms.items()}
         terminated = diverged | moving & self.terminated()
         info |= self.metrics(actions)
         # Copies, since `events` and the resets write to fields that a metric may be a view of.
@@ -340,7 +341,7 @@ class Robot(Simulator):
         now = vars(self).get(name)
         if hasattr(value, "__dlpack__"):
             value = self.xp.asarray(on_device(value, self.device), copy=True)
-            if hasattr(now, "shape") and now.shape == value.shape and (now == value).all():
+            if getattr(now, "shape", None) == value.shape and (now == value).all():
                 return
         setattr(self, name, value)
 

@@ -145,7 +145,9 @@ class RolloutSizes(Protocol):
     total_steps: int
     num_envs: int
     num_steps: int
-    minibatch_size: int
+
+    @property
+    def minibatch_size(self) -> int: ...
 
 
 class ChunkSizes(Protocol):

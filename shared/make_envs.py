@@ -103,11 +103,13 @@ def make_envs(
     args: RecordingFlags,
     continuous: bool = False,
     structured: bool = False,
+    critic: bool = False,
     among_ranks: bool = False,
 ) -> VectorEnv:
     """The environments for training, or with `--eval` a single one.
 
     `structured` observations keep their parts: `envs.obs[name]` is a uint8 image or a flat vector.
+    With `critic`, an observation's group of that name is read too, as `envs.critic_obs`.
     A script that shares its gradients asks for the environments to be shared out `among_ranks`.
     """
     if (count := ranks.world_size()) > 1:
@@ -127,7 +129,7 @@ def make_envs(
                 require(unset, f"{flag(name)} needs the environment here, not --env remote.")
         envs = remote_envs(args, 1 if args.eval else chunk_length(args))
     else:
-        envs = local_envs(args, structured)
+        envs = local_envs(args, structured, critic)
     if continuous and envs.discrete:
         envs.close()
         raise UserError(
@@ -212,7 +214,7 @@ class RankEnvs(VectorEnv):
         seeds = first_seeds(self.seed, self.steps, self.num_envs * ranks.world_size())
         return super().seeds() if self.scoring else ranks.share(torch.tensor(seeds), 0).tolist()
 
-    def count(self, reward: Any, steps: Any, *rest: Any) -> None:  # type: ignore[override]
+    def count(self, reward: Any, steps: Any, *rest: Any) -> None:
         super().count(reward, steps, *rest)
         self.steps += 0 if self.scoring else int(steps.sum()) * (ranks.world_size() - 1)
 
@@ -234,13 +236,13 @@ class RankEnvs(VectorEnv):
         super().load_state_dict(shares[ranks.rank() if len(shares) == ranks.world_size() else 0])
 
 
-def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
+def local_envs(args: RecordingFlags, structured: bool, critic: bool) -> VectorEnv:
     from shared.simulators.gym_envs import Recipe, interface_of, refuse_moving_statistics
     from shared.simulators.workers import Workers
 
     kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if args.video else {})
     recipe = Recipe(args.env, kwargs, args.env_wrappers, args.info_keys, structured)
-    recipe.all_groups = args.all_groups
+    recipe.all_groups, recipe.critic = args.all_groups, critic
 
     def open_single() -> Any:
         return open_first(replace(recipe, scoring=True), 1, args.seed + EVAL_SEED_OFFSET)
@@ -280,7 +282,6 @@ def local_envs(args: RecordingFlags, structured: bool) -> VectorEnv:
         seed=args.seed,
         obs_size=first.observe.size,
         action_map=ActionMap.of(first.action_space),
-        privileged=first.observe.critic_size,
         observation_space=first.observe.space,
         action_space=first.action_space,
         interface=interface,

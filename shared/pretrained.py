@@ -44,9 +44,8 @@ def inherited_defaults(args: FinetuneFlags) -> Config:
     source = SHAPE | source | {"policy": policy_kind(source), "env": source["env"] or ""}
     # A Gaussian has no sampler to hand down. Where a script needs one, load_pretrained refuses it.
     sampler = ("init_std",) if source["policy"] == "gaussian" else SAMPLER
-    names = {*SHAPE, *sampler, "env", "env_kwargs", "env_wrappers", "all_groups"} & vars(
-        args
-    ).keys()
+    names = {*SHAPE, *sampler, "env", "env_kwargs", "env_wrappers", "all_groups"}
+    names &= vars(args).keys()
     defaults = args.finetune_defaults | {name: source[name] for name in names if name in source}
     replan = vars(args).get("replan") or source.get("replan") or source["horizon"]
     for name, discount in getattr(args, "finetune_discounts", {}).items():

@@ -38,6 +38,7 @@ class Simulator:
     num_envs: int
     route = ""  # for the start-up line
     device: Any = None  # of its tensors, or None if it works in NumPy
+    critic_size = 0  # the last columns of its observations, which are the critic's group
     action_mask: Any = None  # the actions that are legal now, [N, A]
 
     def reset(self, seeds: list[int]) -> Any:
@@ -102,7 +103,6 @@ class VectorEnv(AbstractContextManager):
     seed: int
     obs_size: int
     action_map: ActionMap
-    privileged: int = 0  # the simulator's further columns, which are the critic's group
     observation_space: Any = None  # of one environment; a remote client sends none
     action_space: Any = None
     interface: Interface = field(default_factory=Interface)
@@ -121,6 +121,7 @@ class VectorEnv(AbstractContextManager):
         self.choices = self.action_map.choices
         self.mapping = self.action_map.to(self.device) if self.device else self.action_map
         self.nobody = on_device(np.zeros(self.num_envs, bool), self.device)
+        self.privileged = self.simulator.critic_size
         self.critic_size, self.steps, self.diverged = self.privileged or self.obs_size, 0, 0
         self.held_out: VectorEnv | None = None
         self.finished: list[tuple[float, int, float]] = []  # return, length, success

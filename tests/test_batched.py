@@ -24,9 +24,9 @@ SIMULATORS = {
     "disabled": ("user_envs:vector", {"mode": "Disabled"}),
     "vector entry point": ("user_envs:OnlyVector-v0", {}),
     "isaac": ("user_envs:Worlds", {}),
-    "isaac by default": ("user_envs:Configured", {"compute_final_obs": False}),
-    "mjlab by default": ("user_envs:configured", {"auto_reset": True}),
-    "maniskill": ("user_envs:Worlds", {"like": "maniskill"}),
+    "isaac by default": ("user_envs:IsaacLab", {}),
+    "disabled, in tensors": ("user_envs:Worlds", {"like": "disabled"}),
+    "sb3": ("user_envs:sb3", {}),
 }
 
 
@@ -41,6 +41,8 @@ def collect(script, env, kwargs, **settings):
 
 @pytest.mark.parametrize("name", SIMULATORS)
 def test_every_kind_gives_the_true_transitions(name):
+    if name == "sb3":
+        pytest.importorskip("stable_baselines3", reason="needs the bench extra")
     batch, stats = collect(ppo, *SIMULATORS[name])
     first_world = {key: values[:, 0].flatten().tolist() for key, values in batch.items()}
     assert first_world["raw_obs"] == [-100, 1, 2] * 2
@@ -51,7 +53,7 @@ def test_every_kind_gives_the_true_transitions(name):
     assert stats["charts/episodic_return"] == stats["charts/episodic_length"] >= 3
 
 
-@pytest.mark.parametrize("name", ["next step", "same step", "disabled", "maniskill"])
+@pytest.mark.parametrize("name", ["next step", "same step", "disabled", "disabled, in tensors"])
 def test_a_chunk_stops_where_its_episode_ends(name):
     batch, stats = collect(fpo, *SIMULATORS[name], horizon=2, replan=2)
     assert batch["raw_obs"][:, 0, 0].tolist() == [-100, 2] * 3

@@ -161,7 +161,7 @@ def vector(num_envs, mode="NextStep", hidden=False, ending="truncated"):
 class Worlds(gym.Env):
     """Counter for N worlds in tensors that it reuses. World i's episodes last 3 + i % 2 steps.
 
-    It stands in for Isaac Lab (with `final`, as under compute_final_obs), mjlab and ManiSkill.
+    It resets within the step, as Isaac Lab does, or waits to be reset if `like` is "disabled".
     """
 
     def __init__(self, num_envs=2, like="isaac", final=True, device="cpu"):
@@ -175,15 +175,15 @@ class Worlds(gym.Env):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.t, self.obs = torch.zeros(2, num_envs, 1, device=device)
         self.limit, self.extras = 3 + torch.arange(num_envs, device=device) % 2, {}
-        if like == "maniskill":
-            self.elapsed_steps = self.t
+        if like == "disabled":
+            self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
 
     def show(self):
         self.obs.copy_(torch.where(self.t > 0, self.t, -100))
         return {"policy": self.obs, "critic": -self.obs} if self.like == "isaac" else self.obs
 
     def reset(self, *, seed=None, options=None):
-        self.t[(options or {}).get("env_idx", slice(None))] = 0
+        self.t[(options or {}).get("reset_mask", slice(None))] = 0
         return self.show(), {}
 
     def step(self, action):
@@ -191,34 +191,151 @@ class Worlds(gym.Env):
         self.t += 1
         ended = self.t[:, 0] == self.limit
         self.extras["cost"] = self.t[:, 0].clone()
-        if self.like != "maniskill":
+        if self.like != "disabled":
             if self.final:
-                self.extras["final_obs"] = {"policy": self.t.clone()}
+                self.extras["final_obs"] = {"policy": self.t.clone()} | (
+                    {"critic": -self.t} if self.final == "both" else {}
+                )
             self.t *= ~ended[:, None]
         return self.show(), torch.ones_like(self.t[:, 0]), ended & False, ended, self.extras
 
 
-class Configured(Worlds):
-    """Isaac Lab and mjlab read these settings of their `cfg` at every step."""
+class IsaacLab(Worlds):
+    """A stand-in. It gives final observations only if its `cfg` says so at that step."""
 
-    def __init__(self, num_envs=2, **cfg):
+    __module__ = "isaaclab.envs"
+
+    def __init__(self, num_envs=2):
         super().__init__(num_envs)
-        self.cfg = SimpleNamespace(**cfg)
-
-    def reset(self, *, seed=None, env_ids=None, options=None):
-        return super().reset(options=None if env_ids is None else {"env_idx": env_ids})
+        self.cfg = SimpleNamespace(compute_final_obs=False)
 
     def step(self, action):
-        self.final = getattr(self.cfg, "compute_final_obs", False)
-        self.like = "isaac" if getattr(self.cfg, "auto_reset", True) else "maniskill"
-        _, *outcome = super().step(action)
-        self.like = "isaac"
-        return self.show(), *outcome
+        self.final = self.cfg.compute_final_obs
+        return super().step(action)
 
 
-def configured(num_envs, **cfg):
-    """Without gym.make's wrappers, which hide `env_ids`. mjlab's class is no gym.Env."""
-    return Configured(num_envs, **cfg)
+class Legged:
+    """A stand-in with the interface of rsl_rl 2: no spaces, no reset, and one flag for the ends."""
+
+    num_actions = 2
+
+    def __init__(self, num_envs):
+        self.num_envs, self.worlds = num_envs, Worlds(num_envs)
+
+    def get_observations(self):
+        obs = self.worlds.show()
+        return obs["policy"], {"observations": {"critic": obs["critic"]}}
+
+    def step(self, action):
+        _, reward, _, ended, _ = self.worlds.step(action)
+        obs, extras = self.get_observations()
+        late = ended & (self.worlds.limit == 3)  # the others fall
+        return obs, reward, ended.long(), extras | {"time_outs": late}
+
+
+def legged(num_envs):
+    return Legged(num_envs)
+
+
+def sb3(num_envs, ending="truncated", normalized=False):
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    envs = DummyVecEnv(
+        [lambda: gym.wrappers.TransformObservation(Costly(ending), np.copy, None)] * num_envs
+    )
+    return VecNormalize(envs) if normalized else envs
+
+
+class Doors(gym.Env):
+    """Two of four doors are locked, and it says which `by` one of the three ways."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, by):
+        self.by, self.observation_space = by, spaces.Box(0, 1, (1,))
+        if by == "observation":
+            parts = {"x": self.observation_space, "action_mask": spaces.MultiBinary(4)}
+            self.observation_space = spaces.Dict(parts)
+        if by == "method":
+            self.action_masks = lambda: self.open
+
+    def show(self):
+        self.open = self.np_random.permutation(np.int8([1, 1, 0, 0]))
+        obs, mask = np.zeros(1, "f4"), {"action_mask": self.open}
+        return {
+            "x": obs
+        } | mask if self.by == "observation" else obs, mask if self.by == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.np_random.integers(2, 5)
+        return self.show()
+
+    def step(self, action):
+        reward, self.left = float(self.open[action]), self.left - 1
+        obs, info = self.show()
+        return obs, reward, self.left == 0, False, info
+
+
+def doors(num_envs, by, mode):
+    makers = [lambda: Doors(by)] * num_envs
+    if mode == "sb3":
+        from stable_baselines3.common.vec_env import DummyVecEnv
+
+        return DummyVecEnv(makers)
+    return gym.vector.SyncVectorEnv(makers, autoreset_mode=AutoresetMode(mode))
+
+
+class Shown(gym.Env):
+    """It always shows `value`, in a space of the given type."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, value, dtype):
+        self.value, self.observation_space = [value], spaces.Box(0, 9, (1,), np.dtype(dtype).type)
+
+    def reset(self, *, seed=None, options=None):
+        assert seed is None or seed < 2**31, "a C int"
+        return np.array(self.value), {}
+
+    def step(self, action):
+        return np.array(self.value), 0.0, True, False, {}
+
+
+class Groups(gym.Env):
+    """The policy may see t, and the critic -t and 7."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+    observation_space = spaces.Dict(policy=spaces.Box(-9, 9, (1,)), critic=spaces.Box(-9, 9, (2,)))
+
+    def show(self):
+        return {"policy": np.float32([self.t]), "critic": np.float32([-self.t, 7])}
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.show(), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.show(), float(action[0]), False, self.t == 3, {}
+
+
+class Board(gym.Env):
+    """One-hot planes of a 12 x 12 board, with `top` for a piece. Name the half that holds it."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, top=1):
+        self.top, self.observation_space = top, spaces.Box(0, top, (12, 12, 8), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row, self.obs = self.np_random.integers(12), np.zeros((12, 12, 8), np.uint8)
+        self.obs[self.row, 0, 0] = self.top
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(action == self.row // 6), True, False, {}
 
 
 if "OnlyVector-v0" not in gym.registry:

@@ -54,7 +54,7 @@ class Exported(nn.Module):
         self.greedy, self.replan, self.action_map = greedy, replan, envs.action_map.to("cpu")
         self.order = None if envs.order is None else torch.tensor(envs.order)
         self.images: list[str] = getattr(envs, "images", [])
-        self.stack, self.gains = (envs.stack, envs.gains) if self.images else (1, {})
+        self.stack, self.gains = getattr(envs, "stack", 1), getattr(envs, "gains", {})
         self.control: Callable | None = None  # a Robot's
         self.names: list[str] = []  # of the inputs, in order
         self.reads: list[str] = []  # those that are for `control`
@@ -99,7 +99,7 @@ class Export:
         require(known, f"--export {path} must end in .pt2 or .onnx.")
         check_output(path, "--export", self.mark)
         self.steps: list[Arrays] = []
-        self.task = getattr(envs.simulator, "task", None)
+        self.task: Any = getattr(envs.simulator, "task", None)
         self.is_robot = hasattr(self.task, "pure_control")
         if self.is_robot and self.task.pure_control(np, np.array):
             self.find_what_control_reads()
@@ -113,10 +113,10 @@ class Export:
         while True:
             try:
                 given = {name: as_tensor(values[name]) for name in policy.reads}
-                policy.control(torch.zeros(1, *envs.action_map.shape), **given)  # type: ignore[misc]
+                policy.control(torch.zeros(1, *envs.action_map.shape), **given)
                 break
             except (AttributeError, TypeError, RuntimeError, ValueError) as error:
-                if (name := getattr(error, "name", None)) not in values.keys() - policy.reads:
+                if (name := getattr(error, "name", "")) not in values.keys() - policy.reads:
                     raise UserError(
                         f"{refusal} ({describe(error)}).\nWrite it with self.xp and self.array. It "
                         "may read qpos, qvel and what start gives. Pushes and noise go in events."
@@ -197,7 +197,7 @@ class Export:
 
         if policy.control:
             policy.control = on_tensors(self.task.pure_control(np, np.array))  # as the Robot ran it
-        memories = [start, start]  # the file's, and the policy's
+        memories: list[Any] = [start, start]  # the file's, and the policy's
         for t, step in enumerate(steps):
             with torch.random.fork_rng(devices=[]):
                 found = dict(zip(outputs, run(step | memories[0]), strict=True))

@@ -67,7 +67,7 @@ class RemoteEnv(VectorEnv, RunPart):
         self.obs = self.observed(self.seen["obs"])[0]
 
     @property
-    def first(self) -> Any:  # type: ignore[override]
+    def first(self) -> Any:
         return self.lengths == 0
 
     @property

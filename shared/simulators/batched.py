@@ -88,8 +88,8 @@ class Mjlab(Adapter):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         unwrapped(env).cfg.auto_reset = False  # its own resets keep no final observation
-        self.single_observation_space = as_gymnasium(self.single_observation_space)
-        self.single_action_space = as_gymnasium(self.single_action_space)
+        self.single_observation_space = as_gymnasium(unwrapped(env).single_observation_space)
+        self.single_action_space = as_gymnasium(unwrapped(env).single_action_space)
 
     def reset(self, seed: Any = None, options: Any = None) -> Any:
         return self.env.reset(seed=seed, env_ids=options and ids_of(self, options))
@@ -255,7 +255,8 @@ class Batched(Simulator):
         first = worlds.reset()
         require(isinstance(first, tuple) and len(first) == 2, RESET)
         space, self.action_space = spaces_of(worlds, first[0])
-        self.observe = ObservationMap(space, recipe.structured, critic=True)
+        self.observe = ObservationMap(space, recipe.structured, recipe.critic)
+        self.critic_size = self.observe.critic_size
         part = part_of(first[0], next(iter(self.observe.parts)))
         self.takes_tensors = torch.is_tensor(part)
         self.device = part.device if self.takes_tensors else torch.device("cpu")
@@ -359,6 +360,8 @@ class Batched(Simulator):
     def final_observation(self, final: Any) -> Any:
         """Where the action led, in the worlds that have ended and have already been reset."""
         if not (isinstance(final, np.ndarray) and final.dtype == object):
+            lacks = self.critic_size and "critic" not in final
+            require(not lacks, "info['final_obs'] must have the critic's group too.")
             return self.observation(final)
         some = next(x for x in final if x is not None)  # Gymnasium gives one or None a world
         rows, paths = [some if x is None else x for x in final], self.observe.parts

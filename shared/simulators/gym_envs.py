@@ -103,6 +103,7 @@ class Recipe:
     info_keys: Sequence[str] = ()
     structured: bool = False
     scoring: bool = False
+    critic: bool = False
     all_groups: bool = False
 
     def make(self) -> gym.Env:
@@ -245,7 +246,8 @@ class InProcess(Simulator):
         self.task, self.action_space = envs[0].unwrapped, envs[0].action_space
         self.info_keys = recipe.info_keys
         space = envs[0].observation_space
-        self.observe = ObservationMap(space, recipe.structured, True, recipe.all_groups)
+        self.observe = ObservationMap(space, recipe.structured, recipe.critic, recipe.all_groups)
+        self.critic_size = self.observe.critic_size
         self.readers = [MaskReader(env) for env in envs]
         # What each environment shows now.
         self.shown: list[dict] = [{}] * len(envs)

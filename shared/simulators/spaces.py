@@ -141,11 +141,11 @@ class ObservationMap:
         self.left_out = [f"{name_of(path)} ({kind})" for path, kind in others.items()]
         self.sizes = {name_of(path): spaces.flatdim(x) for path, x in self.parts.items()}
         self.size = sum(self.sizes.values())
-        if group:
-            self.left_out += [f"{key} (not the policy's)" for key in space if key != group]
-            if critic and not structured and "critic" in space.spaces:
-                privileged = leaves(space["critic"], ("critic",))
-                self.parts |= {path: x for path, x in privileged if isinstance(x, numeric)}
+        if group and critic and "critic" in space.spaces:
+            privileged = leaves(space["critic"], ("critic",))
+            self.parts |= {path: x for path, x in privileged if isinstance(x, numeric)}
+        read = {path[0] for path in self.parts} if group else None
+        self.left_out += [f"{x} (not the policy's)" for x in space if x not in read] if read else []
         self.critic_size = sum(map(spaces.flatdim, self.parts.values())) - self.size
 
     def __call__(self, batch: dict[Path, Any]) -> Any:

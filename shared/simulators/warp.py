@@ -163,7 +163,8 @@ class WarpPhysics:
         )
 
     def snapshot(self) -> dict[str, Any]:
-        return {"warp": {name: getattr(self, name) for name in STATE} | self.fields}
+        fields = {name: getattr(self, name) for name in STATE} | self.fields
+        return {"warp": {name: x.clone() for name, x in fields.items()}}
 
     def restore(self, snapshot: dict[str, Any]) -> bool:
         saved = snapshot.get("warp")

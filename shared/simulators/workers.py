@@ -72,6 +72,9 @@ class Share(InProcess):
         super().show(i, obs, info)
         report_progress()  # so the time limit is for each environment
 
+    def get_critic_size(self) -> int:
+        return self.critic_size
+
     def reset_with_masks(self, seeds: list[int]) -> tuple[Any, Any]:
         random.seed(seeds[0])  # for environments that draw from the global generators
         np.random.seed(seeds[0])
@@ -96,6 +99,8 @@ class Workers(Simulator):
         self.children = [Child(Share, pickled, len(share), registered) for share in shares]
         try:
             self.replies(self.opening)
+            self.children[0].send("get_critic_size")
+            self.critic_size = self.children[0].receive(self.opening)
         except BaseException:
             self.close()
             raise
