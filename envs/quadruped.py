@@ -27,7 +27,10 @@ class Quadruped(Robot):
     push = 1.0  # m/s, at most, along each axis of the floor
     push_every = 2.0  # seconds, on average
     privileged = True
-    fall = 0.0
+    fall = 30.0
+    pose_cost = 0.1
+    tilt_cost = 5.0
+    height_cost = 30.0
     level = 0.0
     # Rows that `start` gives.
     drawn: Any
@@ -114,15 +117,16 @@ class Quadruped(Robot):
         self.air_time = (self.air_time + self.dt) * ~down
         sag = self.qpos[:, 2] - self.model.key("home").qpos[2].item()
         return {
-            "velocity": 1.5 * xp.exp(-squares(velocity[:, :2] - self.command[:, :2]) / 0.15),
-            "turning": 0.8 * xp.exp(-((gyro[:, 2] - self.command[:, 2]) ** 2) / 0.25),
+            "velocity": 1.5
+            * xp.exp(-(squares(velocity[:, :2] - self.command[:, :2]) ** 0.5) / 0.4),
+            "turning": 0.8 * xp.exp(-abs(gyro[:, 2] - self.command[:, 2]) / 0.6),
             "strides": 4.0 * strides * should_move,
             "idle_feet": -0.5 * (self.air_time > 0.5).sum(axis=1),
             "fall": -self.fall * self.terminated(),
-            "tilt": -5.0 * squares(self.gravity()[:, :2]),
-            "height": -30.0 * sag**2,
+            "tilt": -self.tilt_cost * squares(self.gravity()[:, :2]),
+            "height": -self.height_cost * sag**2,
             "wobble": -0.02 * squares(gyro[:, :2]) - 0.5 * velocity[:, 2] ** 2,
-            "pose": -0.1 * squares(self.pose()),
+            "pose": -self.pose_cost * squares(self.pose()),
             "action_rate": -0.04 * squares(change),
         }
 

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from shared.cli import parse_args
 
@@ -135,6 +136,15 @@ def script_replies(monkeypatch, replies):
 
     monkeypatch.setattr(Trial, "next_replies", Trial.next_replies)
     monkeypatch.setattr(TokenSampler, "next_replies", replies)
+
+
+class HostReads(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        reads = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "nonzero")
+        self.count += function.__name__ in reads
+        return function(*args, **kwargs or {})
 
 
 def last_json(text):

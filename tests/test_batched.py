@@ -1,17 +1,13 @@
-"""Simulators that are batched already, and Robots on both engines."""
+"""Simulators that are batched already: the contract, and the adapters to it."""
 
-import gymnasium as gym
-import numpy as np
+from pathlib import Path
+
 import pytest
 import torch
-from helpers import last_json, rows, run_main, same_weights
-from torch.overrides import TorchFunctionMode
-from torch.testing import assert_close
+from helpers import HostReads, last_json, rows, run_main
 
-from algos import dppo, fpo
+from algos import dppo, fpo, ppo_asymmetric
 from algos import ppo_mujoco as ppo
-from envs.furuta import Furuta
-from envs.mujoco_batch import TASKS
 from shared.errors import UserError
 from shared.make_envs import make_envs
 
@@ -77,15 +73,6 @@ def test_a_time_limit_without_a_final_observation_stops_training_but_no_score(ca
         collect(ppo, "user_envs:Worlds", {"final": False})
 
 
-class HostReads(TorchFunctionMode):
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        reads = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "nonzero")
-        self.count += function.__name__ in reads
-        return function(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize("script", [ppo, fpo, dppo])
 def test_a_rollout_on_tensors_reads_the_device_once(script):
     args = script.Args(env="user_envs:Worlds", num_envs=2, num_steps=50)
@@ -118,105 +105,48 @@ def test_envpool_has_no_filler_steps_and_learns(capsys):
     assert last_json(capsys.readouterr().out)["episodic_return"] > 100
 
 
-# ---- Robots ----
-
-
-def test_a_robot_trains_alike_batched_and_through_gymnasium_and_resumes(capsys):
-    flags = ["--env", "envs.furuta:Furuta", "--env-kwargs", "arm_limit=0.5", *SIZES[:-2]]
-    flags += ["--info-keys", "height", "--no-anneal-lr", "--total-steps"]
-    run_main(fpo, *flags, 24 * 8, "--run-dir", "fast")
-    assert "batched MuJoCo on" in capsys.readouterr().out
-    run_main(fpo, *flags, 24 * 8, "--run-dir", "plain", "--no-fast-path")
-    run_main(fpo, *flags, 24 * 3, "--run-dir", "resumed")
-    run_main(fpo, "--resume", "--run-dir", "resumed", "--total-steps", 24 * 8)
-    assert same_weights("fast", "plain") and same_weights("fast", "resumed")
-    assert sum(row["charts/episodes"] for row in rows("fast")) > 2
-
-
-class Reaching(Furuta):
-    """Keeps a goal for each world, and reads a derived field."""
-
-    max_episode_steps = 3
-
-    def start(self, random):
-        return super().start(random) | {"goal": random.uniform(-1, 1, 3)}
-
-    def observe(self):
-        return self.xp.concatenate([self.goal, self.data.xpos[:, 2], self.qpos[:, :1]], axis=1)
-
-
-def test_a_robots_own_attributes_and_derived_fields_follow_its_episodes():
-    robot, twin = Reaching(2, 1), Reaching(2, 1)
-    obs = [robot.reset([1, 2])]
-    robot.step(np.zeros((2, 1)), np.array([False, True]))
-    assert twin.restore(robot.snapshot())
-    for _ in range(2):
-        obs.append(robot.step(np.ones((2, 1)), np.zeros(2, bool)).obs)
-        np.testing.assert_equal(twin.step(np.ones((2, 1)), np.zeros(2, bool)).obs, obs[-1])
-    assert (obs[2][:, :3] == obs[0][:, :3]).all(1).tolist() == [False, True]
-    assert obs[2][0, 4] == pytest.approx(0.085 * np.sin(obs[2][0, 6]))  # fresh after the reset
-
-
-def test_a_first_observation_that_is_a_field_of_the_physics_stays_as_it_was():
-    class Bare(Furuta):
-        def observe(self):
-            return self.data.qpos
-
-    robot = Bare(2, 1)
-    first = robot.reset([1, 2])
-    before = first.tolist()
-    robot.step(np.ones((2, 1)), np.zeros(2, bool))
-    assert first.tolist() == before != robot.data.qpos.tolist()
-
-
-def test_a_robots_mistakes_are_named():
-    with pytest.raises(UserError, match="no option wings"):
-        Furuta(2, 1, wings=2)
-    with pytest.raises(UserError, match="Cannot load"):
-        Furuta(2, 1, xml="missing.xml")
-    with pytest.raises(UserError, match=r"must give \[N, size\]"):
-        Furuta(2, 1, reward=lambda action: action)
-
-
-@pytest.mark.parametrize("task", ["Furuta", "Hopper-v5"])
-def test_warp_agrees_with_the_cpu(task):
-    pytest.importorskip("mujoco_warp", reason="needs the warp extra")
-    cpu, warp = (
-        Furuta(3, 1, warp=x) if task == "Furuta" else TASKS[task](gym.make(task), 3, 1, warp=x)
-        for x in (None, CPU)
+def test_rsl_rls_interface_is_named_and_its_adapter_gives_the_transitions():
+    with pytest.raises(UserError, match=r"--env-wrappers shared.simulators.batched:RslRl"):
+        collect(ppo, "user_envs:legged", {})
+    args = ppo_asymmetric.Args(
+        env="user_envs:legged", env_wrappers=["shared.simulators.batched:RslRl"], num_envs=2
     )
-    for robot in (cpu, warp):
-        robot.max_episode_steps = 10
-        robot.reset([1, 2, 3])
-    for name in ("qpos", "qvel", *cpu.kept):
-        getattr(warp, name)[:] = torch.tensor(getattr(cpu, name))
-    for actions in torch.rand(10, 3, cpu.model.nu) - 0.5:
-        expected = cpu.step(actions.numpy(), np.zeros(3, bool))
-        with HostReads() as reads:
-            found = warp.step(actions, torch.zeros(3, dtype=bool))
-        for ours, theirs in zip(found[:4], expected[:4], strict=True):
-            assert_close(ours.double(), torch.tensor(theirs).double(), atol=5e-3, rtol=1e-3)
-        assert reads.count == 0
-    assert found.truncated.all() and not warp.elapsed.any() and found.obs.ne(found.next_obs).any()
+    args.num_steps = 4
+    with make_envs(args, critic=True) as envs:
+        batch = ppo_asymmetric.rollout(ppo_asymmetric.Agent(1, 1, 2, args), envs, args, CPU)
+    assert batch["raw_critic_obs"][:, 0, 0].tolist() == [100, -1, -2, 100]
+    assert batch["next_critic_obs"][:3, 0, 0].tolist() == [-1, -2, -2]  # the one before the end
+    assert batch["truncated"].nonzero().tolist() == [[2, 0]]
+    assert batch["terminated"].nonzero().tolist() == [[3, 1]]
 
 
-def test_a_few_updates_on_warp_then_a_score_on_the_cpu(capsys):
-    pytest.importorskip("mujoco_warp", reason="needs the warp extra")
-    env = ["--env", "envs.furuta:Furuta", "--env-kwargs", "max_episode_steps=5", "--horizon", 2]
-    run_main(dppo, *env, *SIZES, "--physics", "warp", "--device", "cpu", "--total-steps", 96)
-    assert [row["charts/episodic_length"] for row in rows("run")] == [5, 5]
-    run_main(dppo, "--eval", "--run-dir", "run")
-    out = capsys.readouterr().out
-    assert "MuJoCo Warp on cpu" in out and last_json(out)["episodic_length"] == 5
+def test_sb3s_terminations_stay_terminations_and_its_normaliser_is_refused():
+    pytest.importorskip("stable_baselines3", reason="needs the bench extra")
+    batch, _ = collect(ppo, "user_envs:sb3", {"ending": "terminated"})
+    assert batch["terminated"][:, 0].tolist() == [False, False, True] * 2
+    assert not batch["truncated"].any()
+    with pytest.raises(UserError, match="statistics of VecNormalize"):
+        collect(ppo, "user_envs:sb3", {"normalized": True})
 
 
-@pytest.mark.parametrize("fast_path", [True, False])
-@pytest.mark.parametrize(("env", "limit"), [("envs.furuta:Furuta", 260), ("PushT", 310)])
-def test_a_longer_time_limit_replaces_a_tasks_own(env, limit, fast_path):
-    if env == "PushT":
-        pytest.importorskip("gym_pusht", reason="needs the pusht extra")
-    kwargs = {"max_episode_steps": limit}
-    args = ppo.Args(env=env, env_kwargs=kwargs, num_envs=1, env_workers=1, fast_path=fast_path)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled", "sb3"])
+@pytest.mark.parametrize("by", ["info", "observation", "method"])
+def test_no_illegal_action_is_taken_in_a_vector_environment(by, mode):
+    if mode == "sb3":
+        pytest.importorskip("stable_baselines3", reason="needs the bench extra")
+    args = ppo.Args(env="user_envs:doors", env_kwargs={"by": by, "mode": mode}, num_envs=4)
     with make_envs(args) as envs:
-        ends = [envs.step(torch.zeros(1, envs.action_size))["truncated"] for _ in range(limit)]
-    assert [bool(x[0]) for x in ends] == [False] * (limit - 1) + [True]
+        batch = ppo.rollout(ppo.Agent(envs.obs_size, 4, True, args), envs, args, CPU)
+    assert batch["reward"].eq(1).all() and batch["terminated"].sum() > 40
+
+
+def test_a_simulator_that_opens_once_is_not_opened_again_for_a_score():
+    with pytest.raises(UserError, match="opens once in a process"):
+        run_main(ppo, "--env", "user_envs:IsaacLab", *SIZES, "--eval-every", 1)
+    assert not Path("run").exists()
+
+
+def test_a_critic_needs_its_own_final_observation():
+    args = ppo_asymmetric.Args(env="user_envs:Worlds", num_envs=2)
+    with make_envs(args, critic=True) as envs, pytest.raises(UserError, match="critic's group too"):
+        envs.step(torch.zeros(2, 2))

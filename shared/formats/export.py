@@ -99,7 +99,7 @@ class Export:
         require(known, f"--export {path} must end in .pt2 or .onnx.")
         check_output(path, "--export", self.mark)
         self.steps: list[Arrays] = []
-        self.task: Any = getattr(envs.simulator, "task", None)
+        self.task = getattr(envs.simulator, "task", envs)  # a remote one has none
         self.is_robot = hasattr(self.task, "pure_control")
         if self.is_robot and self.task.pure_control(np, np.array):
             self.find_what_control_reads()

@@ -115,12 +115,18 @@ class Sb3(Adapter):
 
     def reset(self, seed: Any = None, options: Any = None) -> Any:
         self.env.seed(seed)
-        return self.env.reset(), {}
+        return self.env.reset(), self.masks(self.env.unwrapped.reset_infos)
+
+    def masks(self, infos: Any) -> dict[str, Any]:
+        has_masks = all("action_mask" in x for x in infos)
+        return {"action_mask": np.stack([x["action_mask"] for x in infos])} if has_masks else {}
 
     def step(self, actions: np.ndarray) -> Any:
         obs, reward, done, infos = self.env.step(actions)
         keys = {key for x in infos for key in x if isinstance(x[key], int | float | np.generic)}
         info = {key: np.array([x.get(key, np.nan) for x in infos], float) for key in keys}
+        # Where an episode has ended, the mask that counts is the next one's.
+        info |= self.masks(np.where(done, self.env.unwrapped.reset_infos, infos))
         if done.any():
             info["final_obs"] = np.fromiter((x.get("terminal_observation") for x in infos), object)
         truncated = done & (info.get("TimeLimit.truncated", 0) == 1)
