@@ -197,7 +197,7 @@ def rollout(agent: Agent, envs: VectorEnv, args: Args, device: torch.device) -> 
     while not buffer.full:
         raw_obs = torch.as_tensor(envs.obs, device=device)  # [N, O]
         mean = agent.actor(agent.normalizer(raw_obs))  # [N, A]
-        # All ranks have the same generator, so each draws for all worlds and takes its share.
+        # Each rank draws for all worlds and takes its share, so a world's noise is its own.
         noise = ranks.share(torch.randn(args.num_envs, envs.action_size, device=device), dim=0)
         action = mean + agent.log_std.exp() * noise
         # A private copy: if you later edit `action` by mistake, checks/ratio_error will show it.
@@ -278,7 +278,9 @@ def main(args: Args) -> None:
     iterations = count_iterations(args)
     device = init_torch(args)
     with make_envs(args, continuous=True, critic=True, among_ranks=True) as envs:
-        agent = Agent(envs.obs_size, envs.critic_size, envs.action_size, args).to(device)
+        agent = Agent(envs.obs_size, envs.critic_size, envs.action_size, args)
+        agent.load_state_dict(ranks.gather(agent.state_dict())[0])  # all start as the first rank
+        agent.to(device)
         if args.eval:
             evaluate(args, envs, agent)
             return

@@ -29,7 +29,8 @@ PER_WORLD = ["body_mass", "body_inertia", "body_ipos", "geom_friction", "geom_so
 PER_WORLD += ["dof_damping", "dof_armature", "dof_frictionloss", "jnt_stiffness"]
 PER_WORLD += ["actuator_gainprm", "actuator_biasprm", "actuator_gear"]
 MUJOCO_FIELDS = (DATA_FIELDS | MODEL_FIELDS) - {"time", "energy", "history"}  # everyday words
-NOT_SAVED = {"qpos", "qvel", "ctrl", "info_keys", "max_episode_steps", "nobody", "unknown"}
+NOT_SAVED = {"qpos", "qvel", "ctrl", "nobody", "unknown", "info_keys", "reward_terms"}
+NOT_SAVED |= {"num_envs", "obs_size", "critic_size", "dt", "max_episode_steps"}
 GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 
 

@@ -5,12 +5,14 @@ Gymnasium, and a trainer of local ones no sockets.
 """
 
 import math
+import random
 import resource
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
 
+import numpy as np
 import psutil
 import torch
 from torch.utils._pytree import tree_map_only
@@ -211,8 +213,19 @@ class RankEnvs(VectorEnv):
     """One rank's share of the environments. Steps, episodes and checkpoints are of all ranks."""
 
     def seeds(self) -> list[int]:
+        if self.scoring:
+            return super().seeds()
         seeds = first_seeds(self.seed, self.steps, self.num_envs * ranks.world_size())
-        return super().seeds() if self.scoring else ranks.share(torch.tensor(seeds), 0).tolist()
+        return ranks.share(torch.tensor(seeds), 0).tolist()
+
+    def reset(self) -> None:
+        """Environments may draw from the global generators, so those must differ by rank."""
+        if not self.scoring:
+            random.seed(seed := self.seeds()[0])
+            np.random.seed(seed)
+            if self.device:  # otherwise torch's is the script's alone, and stays as in one process
+                torch.manual_seed(seed)
+        super().reset()
 
     def count(self, reward: Any, steps: Any, *rest: Any) -> None:
         super().count(reward, steps, *rest)
@@ -227,13 +240,16 @@ class RankEnvs(VectorEnv):
 
     def state_dict(self) -> dict[str, Any]:
         own = tree_map_only(torch.Tensor, torch.Tensor.cpu, super().state_dict())
-        first, *others = ranks.gather(own)
+        first, *others = ranks.gather(own | {"rng": RandomState().state_dict()})
         return first | {"other_ranks": others}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With another number of ranks, the first one's worlds do not fit, and start afresh."""
         shares = [state, *state.get("other_ranks", ())]
-        super().load_state_dict(shares[ranks.rank() if len(shares) == ranks.world_size() else 0])
+        if len(shares) == ranks.world_size():
+            state = shares[ranks.rank()]
+            RandomState().load_state_dict(state["rng"])
+        super().load_state_dict(state)
 
 
 def local_envs(args: RecordingFlags, structured: bool, critic: bool) -> VectorEnv:

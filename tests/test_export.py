@@ -5,13 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import last_json, rows, run_main, same_weights
+from helpers import checkpoint, last_json, rows, run_main, same_weights
+from robots import Busy, Filtered
 
-from algos import dppo, fpo, ppo_pixels
+from algos import dppo, fpo, ppo_asymmetric, ppo_pixels, ppo_recurrent
 from algos import ppo_mujoco as ppo
 from shared.errors import UserError
+from shared.simulators.gym_envs import make_env
 from shared.vector_env import EVAL_SEED_OFFSET, first_seeds
 
 SIZES = ["--num-envs", 2, "--num-steps", 32, "--minibatch-size", 32, "--total-steps", 64 * 6]
@@ -137,3 +140,101 @@ def test_another_suffix_is_refused():
     with pytest.raises(UserError, match=r"\.pt2 or \.onnx"):
         run_main(ppo, "--eval", "--run-dir", "run", "--export", "policy.pt")
     assert not Path("policy.pt").exists()
+
+
+def opened(script, suffix, *flags):
+    """The export of a short run, as a function of named arrays, and its metadata."""
+    if suffix == "onnx":
+        runtime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    run_main(script, "--num-envs", 4, "--eval-episodes", 2, *flags, "--run-dir", "run")
+    run_main(script, "--eval", "--run-dir", "run", "--export", f"policy.{suffix}")
+    if suffix == "onnx":
+        session = runtime.InferenceSession("policy.onnx")
+        about = json.loads(session.get_modelmeta().custom_metadata_map["metadata"])
+    else:
+        module = torch.export.load("policy.pt2", extra_files=(files := {"metadata": ""})).module()
+        about = json.loads(files["metadata"])
+
+    def policy(**given):
+        given = {name: np.float32(given[name]) for name in about["inputs"]}
+        if suffix == "onnx":
+            return dict(zip(about["outputs"], session.run(about["outputs"], given), strict=True))
+        outputs = module(*map(torch.tensor, given.values()))
+        return dict(zip(about["outputs"], map(torch.Tensor.numpy, outputs), strict=True))
+
+    return policy, about
+
+
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
+def test_an_exported_memory_earns_evals_return(suffix, capsys):
+    policy, about = opened(ppo_recurrent, suffix, "--env", "Pendulum", "--total-steps", 1280)
+    assert about["inputs"] == {"obs": [3], "memory": [64]} and about["control_rate"] == 20
+    env, returns = make_env("Pendulum", {}), []
+    for forgets in (False, True):
+        total, seed = 0, first_seeds(1 + EVAL_SEED_OFFSET, 0, 1)[0]
+        for episode in range(2):
+            obs, memory = env.reset(seed=None if episode else seed)[0], np.zeros((1, 64))
+            for _ in range(200):
+                out = policy(obs=[obs], memory=memory * (not forgets))
+                (obs, reward, *_), memory = env.step(out["action"][0]), out["next_memory"]
+                total += reward
+        returns.append(total / 2)
+    expected = pytest.approx(last_json(capsys.readouterr().out)["episodic_return"], rel=1e-4)
+    assert returns[0] == expected and returns[1] != expected
+
+
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
+def test_a_robots_export_takes_the_actors_inputs_and_gives_the_actuators(suffix):
+    policy, about = opened(ppo_asymmetric, suffix, "--env", "robots:Busy", "--total-steps", 192)
+    assert about["inputs"] == {"obs": [9]} and about["outputs"] == ["action", "ctrl"]
+    assert about["observation"] == {"position": 1, "last": 2} and about["history_length"] == 3
+    assert (about["control_rate"], about["actuators"]) == (10, ["push"])
+    agent = ppo_asymmetric.Agent(9, 4, 2, ppo_asymmetric.Args())
+    agent.load_state_dict(checkpoint("run")["state"]["agent"])
+    out = policy(obs=(obs := torch.randn(5, 9)))
+    assert out["action"] == pytest.approx(2 * agent.act(obs, True).detach().clamp(-1, 1), abs=1e-5)
+    assert out["ctrl"] == pytest.approx(Busy(5, 1).control(out["action"]))
+
+
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
+def test_what_control_reads_and_keeps_goes_in_and_out(suffix):
+    policy, about = opened(ppo_asymmetric, suffix, "--env", "robots:Filtered", "--total-steps", 192)
+    assert list(about["inputs"]) == ["obs", "target", "qpos", "qvel"]
+    robot = Filtered(3, 1)
+    obs, target = robot.reset([1, 2, 3]), robot.target
+    for _ in range(10):
+        out = policy(obs=obs, target=target, qpos=robot.qpos, qvel=robot.qvel)
+        obs, target = robot.step(out["action"], robot.nobody).obs, out["next_target"]
+        assert out["ctrl"] == pytest.approx(robot.ctrl, abs=1e-5)
+
+
+def test_an_exported_chunk_has_the_controls_of_each_step():
+    flags = ["--env", "robots:Busy", "--horizon", 3, "--num-steps", 4, "--minibatch-size", 16]
+    out = opened(fpo, "pt2", *flags, "--total-steps", 48)[0](obs=np.ones((5, 9)))
+    assert out["ctrl"].shape == (5, 3, 1)
+    assert out["ctrl"][:, 2] == pytest.approx(Busy(5, 1).control(out["action"][:, 2]))
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [("Noisy", "control cannot be exported.*random"), ("Counting", "export's ctrl is not")],
+)
+def test_a_control_that_a_file_cannot_hold_is_refused(task, message):
+    with pytest.raises(UserError, match=message):
+        exported(ppo, f"robots:{task}")
+    assert not Path("policy.pt2").exists()
+
+
+def test_a_memory_outside_the_state_is_scored_rightly_and_its_export_refused(monkeypatch):
+    firsts = []
+
+    def act(self, raw_obs, greedy, first):
+        firsts.append(first)
+        self.sum = raw_obs[:, :1] + vars(self).get("sum", 0.0) * ~first[:, None]
+        return 0.01 * self.sum
+
+    monkeypatch.setattr(ppo.Agent, "act", act)
+    with pytest.raises(UserError, match=r"action is not the policy's|cannot be exported"):
+        exported(ppo, "Pendulum-v1")
+    assert torch.cat(firsts[:400]).nonzero().flatten().tolist() == [0, 200]
+    assert not Path("policy.pt2").exists()

@@ -320,6 +320,21 @@ class Groups(gym.Env):
         return self.show(), float(action[0]), False, self.t == 3, {}
 
 
+class Cue(gym.Env):
+    """It shows a sign, then nothing for three steps. Name the sign at the end."""
+
+    action_space, observation_space = spaces.Discrete(2), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.sign = 0, int(self.np_random.integers(2))
+        return np.float32([2 * self.sign - 1]), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([0]), float(self.t == 4 and action == self.sign), self.t == 4, False, {}
+
+
 class Board(gym.Env):
     """One-hot planes of a 12 x 12 board, with `top` for a piece. Name the half that holds it."""
 
