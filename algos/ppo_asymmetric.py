@@ -73,7 +73,7 @@ class Args(ControlFlags):
     """How far an importance ratio may move from 1 and still be rewarded."""
     value_coef: Weight = 1.0
     """Weight of the value loss."""
-    entropy_coef: Weight = 0.005
+    entropy_coef: Weight = 0.002
     """Weight of the entropy bonus."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this length."""

@@ -12,6 +12,11 @@ from gymnasium.spaces import Box
 from envs.robot import Robot
 
 
+def often_extreme(random: Any, low: float, high: float, size: int) -> Any:
+    """Half of these draws lie at an end of the range, since that is where a robot falls."""
+    return low + (high - low) * random.uniform(-0.5, 1.5, size).clip(0, 1)
+
+
 class Quadruped(Robot):
     xml = "quadruped.xml"
     feet = ("FR", "FL", "RR", "RL")
@@ -25,9 +30,9 @@ class Quadruped(Robot):
     frictions = (0.4, 1.2)
     gains = (0.85, 1.15)  # of the servos, as factors
     push = 1.0  # m/s, at most, along each axis of the floor
-    push_every = 2.0  # seconds, on average
+    push_every = 1.5  # seconds, on average
     privileged = True
-    fall = 30.0
+    fall = 100.0
     pose_cost = 0.1
     tilt_cost = 5.0
     height_cost = 30.0
@@ -45,7 +50,7 @@ class Quadruped(Robot):
     def start(self, random: Any) -> dict[str, Any]:
         model, xp, array = self.model, self.xp, self.array
         ranges = self.masses, self.frictions, self.gains
-        mass, friction, gain = (random.uniform(low, high, 1) for low, high in ranges)
+        mass, friction, gain = (often_extreme(random, low, high, 1) for low, high in ranges)
         factors = xp.where(array(np.arange(model.nbody) == 1), mass, 1.0)
         jitter = random.uniform(-0.15, 0.15, model.nq) * array(np.arange(model.nq) >= 7)
         sliding = array([True, False, False])
@@ -138,7 +143,7 @@ class Quadruped(Robot):
         """Now and then a push, and about every 5 seconds a new command."""
         is_pushed = self.random.uniform(0, 1, 1) < self.dt / self.push_every
         is_told = self.random.uniform(0, 1, 1) < self.dt / 5
-        push = self.push * self.random.uniform(-2, 2, 2).clip(-1, 1)  # half at full strength
+        push = often_extreme(self.random, -self.push, self.push, 2)
         self.qvel[:, :2] += is_pushed * self.level * push
         self.command = self.xp.where(is_told, self.draw_command(self.random), self.command)
 
