@@ -72,6 +72,8 @@ def all_checks(bench: Bench) -> list[Check]:
         both("scripts", f"ppo_llm.{precision}", language, precision)
     add("scripts", "clone_llm.run", language.clone)
     add("scripts", "ppo_pixels.run", control.pixels)
+    add("scripts", "ppo_asymmetric.run", control.run, "ppo_asymmetric", num_envs=32)
+    add("scripts", "ppo_recurrent.run", control.run, "ppo_recurrent")
     for policy in ("gaussian", "flow", "diffusion"):
         add("scripts", f"clone.{policy}.run", control.clone, policy)
     for script, precision in (("fpo_pi05", "fp32"), ("fpo_pi05", "bf16"), ("dppo_pi05", "bf16")):
@@ -111,6 +113,7 @@ def all_checks(bench: Bench) -> list[Check]:
 
     for task in ("Hopper", "Ant"):
         add("warp", f"warp.{task.lower()}.steps", control.warp_steps, f"{task}-v5")
+    add("warp", "ppo_asymmetric.warp.run", control.quadruped)
     add("warp", "ppo_mujoco.warp.run", control.on_warp)
 
     add("3b", "3b.eager.speed", full_size.speed)

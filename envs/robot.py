@@ -17,7 +17,6 @@ import numpy as np
 from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
 from envs.cpu_physics import CpuPhysics
-from envs.robot_env import RobotEnv
 from shared.errors import UserError, require
 from shared.simulators.spaces import on_device, policy_group, where
 from shared.vector_env import Simulator, Step
@@ -189,6 +188,8 @@ class Robot(Simulator):
     @classmethod
     def as_gymnasium(cls, **options: Any) -> Any:
         """One world as a Gymnasium environment, which --eval, --video and the clients use."""
+        from envs.robot_env import RobotEnv
+
         return RobotEnv(cls, **options)
 
     def check_writes(self) -> None:

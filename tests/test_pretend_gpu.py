@@ -20,11 +20,14 @@ from shared.language.model import LanguageModel
 from shared.language.policy import Policy
 
 SIZES = "--num-envs 2 --num-steps 8 --minibatch-size 8 --total-steps 32 --eval-episodes 1"
+SIBLING = "--num-envs 4 --num-steps 4 --total-steps 32 --eval-episodes 1"
 LANGUAGE = "--env toy_tasks:Chatter --iterations 2 --prompts 2 --group-size 2 --eval-episodes 2"
 CASES = FLAGS | {
     "ppo_mujoco masked": f"--env user_envs:Cards --eval-every 1 {SIZES}",
     "ppo_mujoco soap": f"--optimizer soap {SIZES}",
     "ppo_mujoco tensors": f"--env test_pretend_gpu:worlds {SIZES}",
+    "ppo_asymmetric": f"--env robots:Busy --eval-every 1 {SIBLING}",
+    "ppo_recurrent": f"--env user_envs:Cards --eval-every 1 {SIBLING}",
     "ppo_pixels": f"--env Dots --hidden-size 8 {SIZES}",
     "grpo_llm bf16 images": f"--model vision --precision bf16 --env-kwargs images=true {LANGUAGE}",
     "ppo_llm": f"--model qwen2 --kl-coef 0.1 --activation-checkpointing {LANGUAGE}",

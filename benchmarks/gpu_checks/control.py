@@ -100,6 +100,21 @@ def on_warp(bench: Bench) -> str:
     return "; ".join([f"{speed:,.0f} steps/s in {worlds} worlds", *within(rows, LIMITS)])
 
 
+def quadruped(bench: Bench) -> str:
+    """Randomised models on Warp. A run that is resumed there goes on with its episodes."""
+    need("mujoco_warp", "warp")
+    worlds = 4096 if bench.device.type == "cuda" else 2
+    script, args = bench.script(
+        "ppo_asymmetric", physics="warp", num_envs=worlds, total_steps=4 * 24 * worlds
+    )
+    script.main(args)
+    script.main(replace(args, resume=True, total_steps=2 * args.total_steps))
+    rows = read_metrics(Path(args.run_dir))
+    assert not any("charts/diverged_episodes" in row for row in rows), "worlds diverged"
+    speed = median(row["charts/SPS"] for row in rows)
+    return "; ".join([f"{speed:,.0f} steps/s in {worlds} worlds", *within(rows, LIMITS)])
+
+
 def warp_steps(bench: Bench, task: str) -> str:
     """Two short episodes of random actions. Each step begins in the state of MuJoCo on the CPU.
 
