@@ -6,8 +6,8 @@
   <default>
     <!-- The robot collides with the floor alone. -->
     <geom type="capsule" contype="0" conaffinity="0" rgba="0.25 0.28 0.33 1"/>
-    <joint axis="0 1 0" damping="0.6" armature="0.01"/>
-    <position kp="25" forcerange="-15 15"/>
+    <joint axis="0 1 0" damping="0.8" armature="0.01"/>
+    <position kp="40" forcerange="-25 25"/>
     <default class="hip"><joint axis="1 0 0" range="-0.7 0.7"/><geom type="sphere" size="0.04" mass="0.3"/></default>
     <default class="thigh"><joint range="-0.5 2"/><geom fromto="0 0 0 0 0 -0.17" size="0.018" mass="0.45"/></default>
     <default class="shin"><joint range="-2.6 -0.5"/><geom fromto="0 0 0 0 0 -0.17" size="0.011" mass="0.12"/></default>

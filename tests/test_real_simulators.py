@@ -12,14 +12,14 @@ def python_of(simulator):
     folder = ROOT / f".venv-{simulator}"
     if not folder.exists():
         pytest.skip(f"needs {folder.name}, with envs/requirements/{simulator}.txt")
-    drivers = {"VK_ICD_FILENAMES": str(x) for x in folder.glob("mesa/share/vulkan/icd.d/lvp*")}
-    if simulator == "maniskill" and not drivers:
+    driver = ":".join(map(str, folder.glob("mesa/share/vulkan/icd.d/lvp*")))
+    if simulator == "maniskill" and not driver:
         pytest.skip("needs conda-forge's Vulkan driver in .venv-maniskill/mesa: see .ci/run")
 
     def run(file, *words):
         command = list(map(str, [folder / "bin/python", ROOT / file, *words]))
-        options = {"env": ENVIRON | drivers, "capture_output": True, "text": True}
-        done = subprocess.run(command, timeout=900, **options)
+        environ = ENVIRON | {"VK_ICD_FILENAMES": driver}
+        done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stderr[-3000:]
         return done.stdout
 
