@@ -62,7 +62,7 @@ class Args(ControlFlags):
     """Passes over each rollout."""
 
     lr: Positive = 1e-3
-    """The first learning rate."""
+    """The first learning rate. Steering keeps it between 1e-5 and 1e-2."""
     desired_kl: Adjustable[Positive | None] = 0.02
     """The rate is steered to keep the KL from the old policy near this. None: it stays."""
     gamma: Fraction = 0.97

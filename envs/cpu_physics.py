@@ -8,9 +8,9 @@ from typing import Any
 
 import mujoco
 import numpy as np
-from mujoco.batch import DATA_FIELDS, Batch
+from mujoco.batch import DATA_FIELDS, Batch, SimulationError
 
-from shared.errors import require
+from shared.errors import UserError, require
 
 BAD_NUMBERS = slice(mujoco.mjtWarning.mjWARN_BADQPOS.value, None)  # of qpos, qvel, qacc and ctrl
 
@@ -43,6 +43,10 @@ class CpuPhysics:
                 self.derived[name] = field
                 self.batch.forward()
         return field
+
+    def is_view(self, value: Any) -> bool:
+        is_array = isinstance(value, np.ndarray)
+        return is_array and any(np.may_share_memory(value, x) for x in self.fields.values())
 
     def select(self, mask: np.ndarray) -> np.ndarray:
         return mask.nonzero()[0]
@@ -88,8 +92,12 @@ class CpuPhysics:
         if self.scratch:
             self.cfrc_ext[ids] = 0
         yield
-        if self.varied:
-            self.batch.set_const(ids)
+        try:
+            if self.varied:
+                self.batch.set_const(ids)
+        except SimulationError as error:
+            hint = 'To move a lone body\'s centre of mass, give it simple="false" in the MJCF.'
+            raise UserError(f"MuJoCo refuses what start gives ({error}).\n{hint}") from None
         if self.derived:
             self.batch.forward(ids)
 

@@ -28,16 +28,16 @@ PER_WORLD = ["body_mass", "body_inertia", "body_ipos", "geom_friction", "geom_so
 PER_WORLD += ["dof_damping", "dof_armature", "dof_frictionloss", "jnt_stiffness"]
 PER_WORLD += ["actuator_gainprm", "actuator_biasprm", "actuator_gear"]
 MUJOCO_FIELDS = (DATA_FIELDS | MODEL_FIELDS) - {"time", "energy", "history"}  # everyday words
-NOT_SAVED = {"qpos", "qvel", "ctrl", "nobody", "unknown", "info_keys", "reward_terms"}
-NOT_SAVED |= {"num_envs", "obs_size", "critic_size", "dt", "max_episode_steps"}
+NOT_SAVED = {"num_envs", "obs_size", "critic_size", "dt", "route", "info_keys", "reward_terms"}
+NOT_SAVED |= {"nobody", "unknown"}
 GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 
 
 def scramble(x: Any) -> Any:
     """SplitMix64's hash (Steele et al. 2014), on signed integers: torch lacks the unsigned."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
-        x = (x ^ (x >> shift) & (2 ** (64 - shift) - 1)) * factor
-    return x ^ (x >> 31) & (2**33 - 1)
+        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor
+    return x ^ ((x >> 31) & (2**33 - 1))
 
 
 class StepRandom:
@@ -73,12 +73,12 @@ class StepRandom:
 
 
 def is_data(value: Any) -> bool:
-    """Whether it is a number or an array, or lists and dicts of them."""
+    """Whether it is a number, text or an array, or lists and dicts of them."""
     if type(value) in (list, tuple, dict):
         return all(map(is_data, value.values() if type(value) is dict else value))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
-    return type(value) in (bool, int, float) or hasattr(value, "__dlpack__")
+    return type(value) in (bool, int, float, str) or hasattr(value, "__dlpack__")
 
 
 def model_bytes(model: mujoco.MjModel) -> bytes:
@@ -146,9 +146,12 @@ class Robot(Simulator):
         **options: Any,
     ) -> None:
         """`warp` is a device, or None. `options` replace class attributes."""
+        for name in (x for x in dir(type(self)) if not x.startswith("__")):
+            if type(value := inspect.getattr_static(self, name)) in (list, dict, np.ndarray):
+                setattr(self, name, copy.deepcopy(value))  # a curriculum may write into it
         for name, value in options.items():
             require(hasattr(self, name), f"{type(self).__name__} has no option {name}.")
-            setattr(self, name, value)
+            setattr(self, name, copy.deepcopy(value) if is_data(value) else value)
         require(self.history_length >= 1, "A Robot's history_length must be at least 1.")
         self.model, self.info_keys = self.load_model(), info_keys
         self.num_envs, self.device = worlds, warp
@@ -168,7 +171,7 @@ class Robot(Simulator):
         # A trial step shows the fields that the task reads, and its mistakes.
         self.reset(list(range(worlds)))
         shape = self.action_space.shape if self.action_space else [self.model.nu]
-        trial, info = self.advance(self.array(np.zeros((worlds, *shape))), self.nobody)
+        trial, info = self.step_without_resets(self.array(np.zeros((worlds, *shape))), self.nobody)
         self.reward_terms = [name for name in info if name.startswith("reward/")]
         shapes = [tuple(x.shape) for x in trial[1:3]]
         require(
@@ -199,7 +202,7 @@ class Robot(Simulator):
             'Return the field from start, as in {"body_mass": rows}, or change it in load_model.',
         )
         handed = self.data.fields
-        names = [(self, x) for x in handed if x in PER_WORLD or x in ("qpos", "qvel", "ctrl")]
+        names = [(self, x) for x in vars(self) if x in PER_WORLD or x in ("qpos", "qvel", "ctrl")]
         for owner, name in names + [(self.data, x) for x in vars(self.data) if x in MUJOCO_FIELDS]:
             require(
                 vars(owner)[name] is handed.get(name),
@@ -229,12 +232,12 @@ class Robot(Simulator):
         first = self.data.call_start(self.start, ids, self.random)
         with self.data.resetting(ids):
             for name, rows in (first | {"elapsed": 0}).items():
-                self.set_rows(name, ids, rows)
+                self._set_rows(name, ids, rows)
         self.random.begin(1)
         self.started(ids)
-        return self.show(ended, starting=True)
+        return self._show(ended, starting=True)
 
-    def set_rows(self, name: str, ids: Any, rows: Any) -> None:
+    def _set_rows(self, name: str, ids: Any, rows: Any) -> None:
         if name in STATE:
             field = getattr(self.data, name)
             field[:] = self.data.merge(field, ids, rows)
@@ -251,7 +254,7 @@ class Robot(Simulator):
             setattr(self, name, self.data.merge(vars(self).get(name), ids, rows))
             self.kept.add(name)
 
-    def groups(self) -> list[dict[str, Any]]:
+    def observation_groups(self) -> list[dict[str, Any]]:
         """The policy's parts by name, and the critic's."""
         self.random.begin(2)  # so observing twice gives the same noise
         obs = self.observe()
@@ -260,9 +263,9 @@ class Robot(Simulator):
         groups = [obs[name], obs.get("critic", {})] if name else [obs, {}]
         return [x if isinstance(x, dict) else {"obs": x} for x in groups]
 
-    def show(self, worlds: Any, starting: bool = False) -> Any:
+    def _show(self, worlds: Any, starting: bool = False) -> Any:
         """Observe these worlds anew. A row has the policy's history, then the critic's group."""
-        policy, critic = (list(x.values()) for x in self.groups())
+        policy, critic = (list(x.values()) for x in self.observation_groups())
         if self._shown is None:
             shapes = [tuple(x.shape) for x in policy + critic]
             fits = all(len(x) == 2 and x[0] == self.num_envs for x in shapes)
@@ -279,7 +282,7 @@ class Robot(Simulator):
 
     # ---- Stepping ----
 
-    def advance(self, actions: Any, paused: Any) -> tuple[Step, dict[str, Any]]:
+    def step_without_resets(self, actions: Any, paused: Any) -> tuple[Step, dict[str, Any]]:
         """A step without the resets, and its info. Under Warp the paused worlds move too."""
         moving, xp = ~paused, self.xp
         waits = xp is np and paused.any()
@@ -305,23 +308,23 @@ class Robot(Simulator):
         info = copy.deepcopy(info) if self.num_envs == 1 and xp is np else info
         self.events()
         if before:
-            self.undo(paused, *before)
-        obs, success = self.show(sound), numbers.pop()
+            self._undo(paused, *before)
+        obs, success = self._show(sound), numbers.pop()
         outcome = xp.where(sound, reward, 0.0), terminated, self.elapsed >= self.max_episode_steps
         table = xp.stack(numbers, axis=1) if numbers else None
         return Step(obs, *outcome, success, obs, table, diverged=diverged), info
 
-    def undo(self, paused: np.ndarray, physics: np.ndarray, own: dict[str, Any]) -> None:
+    def _undo(self, paused: np.ndarray, physics: np.ndarray, own: dict[str, Any]) -> None:
         """The task's methods have run on all worlds. Take back what they did to the paused."""
         self.data.batch.state[paused] = physics[paused]
         for name, old in own.items():
             new = getattr(self, name)
             has_rows = isinstance(old, np.ndarray) and old.shape[:1] == paused.shape
             if has_rows and old.shape == np.shape(new):
-                self.put_back(name, where(paused, old, new))
+                setattr(self, name, where(paused, old, new))
 
     def step(self, actions: Any, paused: Any) -> Step:
-        step = self.advance(actions, paused)[0]
+        step = self.step_without_resets(actions, paused)[0]
         ended = step.terminated | step.truncated
         if self.xp is not np:  # a paused world waits at an episode's start, so it can start again
             return step._replace(obs=self.restart(ended | paused))
@@ -335,17 +338,18 @@ class Robot(Simulator):
 
     def own_state(self) -> dict[str, Any]:
         """Every attribute that is data: the rows from `start`, a curriculum's level, and so on."""
-        left_out = {*NOT_SAVED, *PER_WORLD}
-        return {name: x for name, x in vars(self).items() if name not in left_out and is_data(x)}
+        data = {name: x for name, x in vars(self).items() if name not in NOT_SAVED and is_data(x)}
+        return {name: x for name, x in data.items() if not self.data.is_view(x)}
 
-    def put_back(self, name: str, value: Any) -> None:
-        """An array that is as it should be stays, since it may be a view of the physics."""
-        now = vars(self).get(name)
-        if hasattr(value, "__dlpack__"):
-            value = self.xp.asarray(on_device(value, self.device), copy=True)
-            if getattr(now, "shape", None) == value.shape and (now == value).all():
-                return
-        setattr(self, name, value)
+    def _placed(self, value: Any, now: Any = None) -> Any:
+        """A copy of a saved value, in this engine's kind of array. `now` is what it replaces."""
+        if type(value) is dict:
+            return {key: self._placed(x) for key, x in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self._placed, value))
+        if hasattr(now, "is_cuda"):  # a tensor
+            return self.xp.asarray(value, dtype=now.dtype, device=self.device, copy=True)
+        return copy.deepcopy(on_device(value, self.device) if hasattr(value, "is_cuda") else value)
 
     def snapshot(self) -> dict[str, Any]:
         return self.data.snapshot() | {"own": self.own_state()}
@@ -356,7 +360,8 @@ class Robot(Simulator):
         # Release 2737d59 saved only what `start` gives, as lists.
         own = snapshot.get("own") or {x: np.array(snapshot[x]) for x in self.kept & snapshot.keys()}
         for name, value in own.items():
-            now = getattr(vars(self).get(name), "shape", None)  # ranks may hold fewer worlds now
-            if restored or not hasattr(value, "shape") or value.shape == now:
-                self.put_back(name, value)
+            now = vars(self).get(name)
+            # On another number of ranks, rows for each world no longer fit.
+            if restored or getattr(value, "shape", ()) == getattr(now, "shape", ()):
+                setattr(self, name, self._placed(value, now))
         return restored and self.kept <= own.keys()

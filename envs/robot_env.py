@@ -8,8 +8,6 @@ import gymnasium as gym
 import mujoco
 import numpy as np
 
-from shared.errors import require
-
 
 class RobotEnv(gym.Env):
     def __init__(self, task: Any, render_mode: str | None = None, **options: Any) -> None:
@@ -48,7 +46,7 @@ class RobotEnv(gym.Env):
             for name in robot.own_state().keys() - self.as_made.keys():
                 delattr(robot, name)
             for name in self.as_made.keys() - {"episode_key"}:
-                robot.put_back(name, copy.deepcopy(self.as_made[name]))
+                setattr(robot, name, copy.deepcopy(self.as_made[name]))
             robot.between_rollouts(None)
         if seed is None and self.seeded:
             return self.observation(robot.restart(~robot.nobody)), {}
@@ -57,7 +55,7 @@ class RobotEnv(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         robot = self.robot
-        step, info = robot.advance(np.asarray(action)[None], robot.nobody)
+        step, info = robot.step_without_resets(np.asarray(action)[None], robot.nobody)
         info = {name: x[0] if np.ndim(x) else x for name, x in info.items()}
         # A limit given to gym.make replaces the class's own.
         limit = (self.spec and self.spec.max_episode_steps) or robot.max_episode_steps
@@ -86,7 +84,7 @@ class RobotEnv(gym.Env):
     def describe(self) -> dict[str, Any]:
         robot = self.robot
         return {
-            "observation": {name: x.shape[1] for name, x in robot.groups()[0].items()},
+            "observation": {name: x.shape[1] for name, x in robot.observation_groups()[0].items()},
             "history_length": robot.history_length,
             "actuators": [robot.model.actuator(i).name for i in range(robot.model.nu)],
         }
@@ -96,28 +94,44 @@ class RobotEnv(gym.Env):
         robot = self.robot
         return {name: getattr(robot, name) for name in ["qpos", "qvel", *sorted(robot.kept)]}
 
-    def pure_control(self, xp: Any, array: Callable) -> Callable[..., dict[str, Any]] | None:
-        """`control` on this module's arrays, cut off from the simulation. None if there is none.
+    @property
+    def has_control(self) -> bool:
+        return self.robot.control.__qualname__ != "Robot.control"
+
+    def record_control(self, calls: list[Any], most: int) -> None:
+        """From now on, keep what `control` is given and what it returns."""
+        control = self.robot.control
+
+        def recorded(action: np.ndarray) -> Any:
+            given = copy.deepcopy((action, self.world_values()))
+            ctrl = control(action)
+            if len(calls) < most:
+                calls.append((*given, np.array(ctrl)))
+            return ctrl
+
+        self.robot.control = recorded
+
+    def pure_control(self, xp: Any, array: Callable) -> Callable[..., dict[str, Any]]:
+        """`control` on torch's tensors, cut off from the simulation.
 
         The function takes the action and `world_values` by name. It gives `ctrl`, and as
-        `next_<name>` each of those values that `control` has replaced.
+        `next_<name>` each of those values that `control` has changed.
         """
-        if self.robot.control.__qualname__ == "Robot.control":
-            return None
         twin, hidden = copy.copy(self.robot), {"random", "qpos", "qvel", "ctrl", *self.robot.kept}
         hidden |= {*self.robot.data.fields, "nobody", "unknown"}
-        constants = {name: getattr(twin, name, None) for name in dir(twin) if name not in hidden}
-        vars(twin).update({k: array(x) for k, x in constants.items() if type(x) is np.ndarray})
+        vars(twin).update({k: array(x) for k, x in vars(twin).items() if type(x) is np.ndarray})
         twin.xp, twin.array = xp, array
 
         def control(action: Any, **given: Any) -> dict[str, Any]:
             for name in hidden:
                 vars(twin).pop(name, None)
+            given = {name: x.clone() for name, x in given.items()}
             vars(twin).update(given)
             twin.data = type("data", (), {x: given[x] for x in given.keys() & {"qpos", "qvel"}})
-            ctrl = twin.control(action)
-            require(np.ndim(ctrl) == 2, "control must give a row for each world.")
-            changed = [name for name, x in given.items() if vars(twin)[name] is not x]
-            return {"ctrl": ctrl} | {f"next_{name}": vars(twin)[name] for name in changed}
+            outputs = {"ctrl": type(twin).control(twin, action.clone())}
+            for name, x in given.items():
+                if vars(twin)[name] is not x or x._version:  # replaced, or written in place
+                    outputs[f"next_{name}"] = vars(twin)[name]
+            return outputs
 
         return control

@@ -137,3 +137,45 @@ class Counting(Slider):
     def control(self, action):
         self.calls += 1
         return action + 0.01 * self.calls
+
+
+class InPlace(Filtered):
+    def control(self, action):
+        self.target += 0.5 * (action - self.target)
+        return (self.target - self.data.qpos - 0.5 * self.qvel).clip(-1, 1)
+
+
+class Delayed(Slider):
+    """Its control reads an attribute that `start` does not give."""
+
+    def started(self, worlds):
+        self.before = 0 * self.qpos
+
+    def control(self, action):
+        return self.before
+
+    def reward(self, action):
+        self.before = action + 0.5
+        return super().reward(action)
+
+
+class Staged(Slider):
+    """Its curriculum sets a dict of the class, a word and the time limit. It keeps a view too."""
+
+    ranges, stage = {"spread": [0.0]}, "easy"
+
+    def __init__(self, *given, **options):
+        super().__init__(*given, **options)
+        self.view = self.data.qpos[:, 0]
+
+    def curriculum(self, progress):
+        self.ranges["spread"][0], self.stage = progress, "hard" if progress else "easy"
+        self.max_episode_steps = 2 + 4 * progress
+
+    def metrics(self, action):
+        gap = abs(vars(self).get("view", self.qpos[:, 0]) - self.qpos[:, 0])
+        return {
+            "spread": self.ranges["spread"][0],
+            "hard": 1.0 * (self.stage == "hard"),
+            "gap": gap,
+        }

@@ -140,6 +140,12 @@ def test_no_illegal_action_is_taken_in_a_vector_environment(by, mode):
     assert batch["reward"].eq(1).all() and batch["terminated"].sum() > 40
 
 
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_normaliser_inside_a_vector_environment_is_refused(mode):
+    with pytest.raises(UserError, match="statistics of NormalizeObservation"):
+        collect(ppo, "user_envs:normalizing", {"mode": mode})
+
+
 def test_a_simulator_that_opens_once_is_not_opened_again_for_a_score():
     with pytest.raises(UserError, match="opens once in a process"):
         run_main(ppo, "--env", "user_envs:IsaacLab", *SIZES, "--eval-every", 1)

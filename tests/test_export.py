@@ -197,8 +197,9 @@ def test_a_robots_export_takes_the_actors_inputs_and_gives_the_actuators(suffix)
 
 
 @pytest.mark.parametrize("suffix", ["pt2", "onnx"])
-def test_what_control_reads_and_keeps_goes_in_and_out(suffix):
-    policy, about = opened(ppo_asymmetric, suffix, "--env", "robots:Filtered", "--total-steps", 192)
+@pytest.mark.parametrize("task", ["robots:Filtered", "robots:InPlace"])
+def test_what_control_reads_and_keeps_goes_in_and_out(task, suffix):
+    policy, about = opened(ppo_asymmetric, suffix, "--env", task, "--total-steps", 192)
     assert list(about["inputs"]) == ["obs", "target", "qpos", "qvel"]
     robot = Filtered(3, 1)
     obs, target = robot.reset([1, 2, 3]), robot.target
@@ -217,7 +218,11 @@ def test_an_exported_chunk_has_the_controls_of_each_step():
 
 @pytest.mark.parametrize(
     ("task", "message"),
-    [("Noisy", "control cannot be exported.*random"), ("Counting", "export's ctrl is not")],
+    [
+        ("Noisy", "control cannot be exported.*random"),
+        ("Counting", "export's ctrl is not"),
+        ("Delayed", "ctrl is not what"),
+    ],
 )
 def test_a_control_that_a_file_cannot_hold_is_refused(task, message):
     with pytest.raises(UserError, match=message):

@@ -88,6 +88,7 @@ def write_state(self):
         ("events", lambda self: setattr(self, "qvel", self.qvel + 1), "Replacing qvel"),
         ("events", lambda self: setattr(self.data, "xfrc_applied", 1), "Replacing xfrc_applied"),
         ("events", lambda self: setattr(self, "body_mass", 1), "Replacing body_mass"),
+        ("events", lambda self: setattr(self, "dof_damping", 1), "Replacing dof_damping"),
         ("start", lambda self: {"xpos": 0}, "start gives xpos"),
         ("start", lambda self: {"geom_size": 1}, "start gives geom_size"),
         ("start", lambda self: {"body_mass": np.ones((2, 1))}, r"has shape \(2,\), not \(1,\)"),
@@ -251,6 +252,28 @@ def test_a_level_that_the_task_raises_itself_is_saved_and_fixed_in_scores(capsys
     score = last_json(capsys.readouterr().out)
     assert {row["eval/episodic_return"] for row in rows("cut")} == {score["episodic_return"]}
     assert score["episodic_return_std"] == 0
+
+
+def test_a_curriculums_dicts_words_and_limits_are_its_own_and_saved_and_views_stay_live(engine):
+    flags = ["--env", "robots:Staged", "--info-keys", "spread", "hard", "gap", "--eval-every", 1]
+    flags += ["--device", "cpu", *["--physics", "warp"] * bool(engine)]
+    run_main(ppo, *flags, *SIZES, "--total-steps", 48)
+    run_main(ppo, "--resume", "--run-dir", "run", "--total-steps", 72)
+    names = ("info/spread", "info/hard", "charts/episodic_length", "info/gap", "eval/info/gap")
+    found = [[row[name] for name in names] for row in rows("run")]
+    assert found == [[0, 0, 2, 0, 0], [0.5, 1, 4, 0, 0], [1, 1, 6, 0, 0]]
+
+
+def test_two_equal_arrays_are_two_arrays(engine):
+    robot = Slider(2, 1, warp=engine)
+    hits, misses = robot.array([0.0, 0.0]), robot.array([0.0, 0.0])
+    hits += 1
+    assert not misses.any()
+
+
+def test_moving_a_simple_bodys_centre_of_mass_names_the_remedy():
+    with pytest.raises(UserError, match='simple="false"'):
+        Given(2, 1, rows={"body_ipos": [[0, 0, 0], [0.1, 0, 0]]})
 
 
 def test_the_reward_is_the_sum_of_its_terms_and_actions_span_the_tasks_own_space():

@@ -238,12 +238,16 @@ def legged(num_envs):
 
 
 def sb3(num_envs, ending="truncated", normalized=False):
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
     envs = DummyVecEnv(
         [lambda: gym.wrappers.TransformObservation(Costly(ending), np.copy, None)] * num_envs
     )
-    return VecNormalize(envs) if normalized else envs
+    return VecMonitor(VecNormalize(envs)) if normalized else envs
+
+
+def normalizing(num_envs, mode):
+    return gym.make_vec("CartPole-v1", num_envs, mode, wrappers=[gym.wrappers.NormalizeObservation])
 
 
 class Doors(gym.Env):

@@ -17,6 +17,10 @@ from shared.simulators.spaces import channels_first
 from shared.storage.files import atomic_write, check_output
 
 CHECKED_STEPS = 50
+CONTROL_RULE = (
+    "A Robot's control must use self.xp and self.array, and may read only qpos, qvel and what "
+    "start gives. Pushes and noise go in events."
+)
 Arrays = dict[str, np.ndarray]
 
 
@@ -35,14 +39,6 @@ def first_state(agent: Any, device: torch.device | str) -> Tensor | None:
 def as_tensor(values: Any) -> Tensor:
     tensor = values if torch.is_tensor(values) else torch.from_numpy(np.array(values))
     return tensor.float() if tensor.is_floating_point() else tensor
-
-
-def on_tensors(control: Callable) -> Callable:
-    def call(action: Tensor, **given: Tensor) -> dict[str, Tensor]:
-        results = control(action.numpy(), **{name: x.numpy() for name, x in given.items()})
-        return {name: as_tensor(x) for name, x in results.items()}
-
-    return call
 
 
 class Exported(nn.Module):
@@ -71,7 +67,7 @@ class Exported(nn.Module):
 
     def outputs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
         obs, mask, state = self.observation(given), given.get("action_mask"), given.get("memory")
-        first = torch.zeros(given[self.names[0]].shape[0], dtype=torch.bool)  # zeros start a memory
+        first = torch.zeros(given[self.names[0]].shape[0], dtype=torch.bool)  # a file is never told
         action, state = act(self.agent, obs, self.greedy, mask=mask, state=state, first=first)
         if action.ndim == 3:  # [B, H, A]
             action = action[:, : self.replan] if self.replan else action[:, 0]
@@ -99,10 +95,12 @@ class Export:
         require(known, f"--export {path} must end in .pt2 or .onnx.")
         check_output(path, "--export", self.mark)
         self.steps: list[Arrays] = []
-        self.task = getattr(envs.simulator, "task", envs)  # a remote one has none
-        self.is_robot = hasattr(self.task, "pure_control")
-        if self.is_robot and self.task.pure_control(np, np.array):
+        self.task: Any = vars(envs.simulator).get("task", envs)  # a remote one has none
+        self.is_robot = hasattr(self.task, "has_control")
+        self.controls: list[Any] = []  # what the Robot's own `control` did
+        if self.is_robot and self.task.has_control:
             self.find_what_control_reads()
+            self.task.record_control(self.controls, CHECKED_STEPS)
 
     def find_what_control_reads(self) -> None:
         policy, envs, values = self.policy, self.envs, self.task.world_values()
@@ -117,10 +115,7 @@ class Export:
                 break
             except (AttributeError, TypeError, RuntimeError, ValueError) as error:
                 if (name := getattr(error, "name", "")) not in values.keys() - policy.reads:
-                    raise UserError(
-                        f"{refusal} ({describe(error)}).\nWrite it with self.xp and self.array. It "
-                        "may read qpos, qvel and what start gives. Pushes and noise go in events."
-                    ) from None
+                    raise UserError(f"{refusal} ({describe(error)}).\n{CONTROL_RULE}") from None
                 policy.reads.append(name)
         require(not (policy.reads and policy.replan), f"{refusal} for a chunk: it reads the state.")
 
@@ -181,7 +176,18 @@ class Export:
             "observation": {name: interface.observation[name] for name in dict.fromkeys(columns)},
             "wrappers": interface.wrappers,
             "control_rate": 1 / dt if isinstance(dt, float) else None,
-        } | (self.task.describe() if self.is_robot else {})
+        } | (self.task.describe() if self.is_robot and "critic" not in columns else {})
+
+    def check_control(self) -> None:
+        """Cut off from the simulation, it must give what it gave inside it."""
+        control: Any = self.policy.control
+        for action, values, ctrl in self.controls:
+            given = {name: as_tensor(values[name]) for name in self.policy.reads}
+            found = control(as_tensor(action), **given)["ctrl"]
+            require(
+                torch.allclose(found.float(), as_tensor(ctrl), rtol=1e-4, atol=1e-5),
+                f"The export's ctrl is not what {self.envs.name} sent.\n{CONTROL_RULE}",
+            )
 
     @torch.no_grad()
     def write(self) -> None:
@@ -190,13 +196,14 @@ class Export:
         steps = [{name: torch.tensor(x) for name, x in step.items()} for step in self.steps]
         policy.names = list(example := steps[0] | start)
         outputs = list(copy.deepcopy(policy).outputs(example))
+        self.check_control()
         try:
             data, run = self.convert(example, outputs)
         except RuntimeError as error:
-            raise UserError(f"The policy cannot be exported ({describe(error)[:300]}).") from None
+            rule = f"\n{CONTROL_RULE}" if policy.control else ""
+            why = describe(error)[:300]
+            raise UserError(f"The policy cannot be exported ({why}).{rule}") from None
 
-        if policy.control:
-            policy.control = on_tensors(self.task.pure_control(np, np.array))  # as the Robot ran it
         memories: list[Any] = [start, start]  # the file's, and the policy's
         for t, step in enumerate(steps):
             with torch.random.fork_rng(devices=[]):
@@ -215,5 +222,7 @@ class Export:
         inputs = [f"{k} [B, {', '.join(map(str, x.shape[1:]))}]" for k, x in example.items()]
         say(f"Exported the policy to {self.path}. Its inputs: {', '.join(inputs)}")
         say(f"Its outputs: {', '.join(outputs)}")
+        if yours := [name for name in policy.reads if f"next_{name}" not in outputs]:
+            say(f"At each step, give it {', '.join(yours)} as the task would have them.")
         if wrappers := self.envs.interface.wrappers:
             say(f"It acts on the environment as wrapped in {', '.join(wrappers)}.")

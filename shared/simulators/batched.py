@@ -305,7 +305,7 @@ class Batched(Simulator):
         return torch.full((self.num_envs,), torch.nan, device=self.device)
 
     def legal_actions(self, obs: Any, info: Any) -> Any:
-        """From `info`, from the observation or by a method, as in MaskReader. Else as they were."""
+        """From the three places that MaskReader knows. If none has a mask, the last one holds."""
         if isinstance(self.action_space, gym.spaces.Box):
             return None
         holders = [x for x in (info, obs) if isinstance(x, Mapping) and "action_mask" in x]

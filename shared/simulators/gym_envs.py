@@ -130,14 +130,20 @@ def layers(env: Any) -> list[Any]:
 
 
 def refuse_moving_statistics(env: Any) -> None:
-    for layer in [env, *layers(env)]:
-        kind, own = type(layer).__name__, vars(layer)
-        moves = own.get("_update_running_mean") or (own.get("norm_obs") and own.get("training"))
-        require(
-            not (moves and kind in ("NormalizeObservation", "VecNormalize")),
-            f"A checkpoint cannot hold the statistics of {kind}, so scores and exports would be "
-            "wrong.\nRemove that wrapper: the policy normalises its observations itself.",
-        )
+    """Looks through its wrappers, and those of the environments inside a vector environment."""
+    kind, own = type(env).__name__, vars(env)
+    moves = own.get("_update_running_mean") or (own.get("norm_obs") and own.get("training"))
+    if isinstance(env, gym.vector.AsyncVectorEnv) and all(env.call("has_wrapper_attr", "obs_rms")):
+        kind, moves = "NormalizeObservation", any(env.call("update_running_mean"))
+    require(
+        not (moves and kind in ("NormalizeObservation", "VecNormalize")),
+        f"A checkpoint cannot hold the statistics of {kind}, so scores and exports would be "
+        "wrong.\nRemove that wrapper: the policy normalises its observations itself.",
+    )
+    inside = own["envs"][:1] if isinstance(own.get("envs"), list) else []
+    for inner in [*inside, own.get("env"), own.get("venv")]:
+        if hasattr(inner, "__dict__") and inner is not env:
+            refuse_moving_statistics(inner)
 
 
 def time_limit(env: Any) -> int:

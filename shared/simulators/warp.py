@@ -88,16 +88,20 @@ class WarpPhysics:
                 self.graphs[name] = capture.graph
 
     def array(self, values: Any) -> Tensor:
-        """A constant on the device. Each is sent there once."""
+        """A constant, which is sent to the device once. The caller may write to its copy."""
         values = np.asarray(values)
         key = values.tobytes(), values.shape, values.dtype
         if key not in self.constants:
             dtype = torch.float32 if values.dtype.kind == "f" else None
             self.constants[key] = torch.tensor(values, dtype=dtype, device=self.device)
-        return self.constants[key]
+        return self.constants[key].clone()
 
     def as_array(self, values: Any) -> Any:
         return self.array(values) if isinstance(values, np.ndarray | list | tuple) else values
+
+    def is_view(self, value: Any) -> bool:
+        places = {x.untyped_storage().data_ptr() for x in self.fields.values()}
+        return torch.is_tensor(value) and value.untyped_storage().data_ptr() in places
 
     def select(self, mask: Tensor) -> Tensor:
         return mask
