@@ -10,6 +10,7 @@ arxiv.org/abs/2109.11978, for the recipe. The equations: docs/ppo_asymmetric.md.
 Where we depart from the recipe:
 - A time limit is bootstrapped from the final observation, not from the one before it.
 - Observations and rewards are normalised, and the value loss is not clipped.
+- The desired KL falls over the run.
 - A minibatch takes equally many steps from each world, so that ranks can share it out.
 
     python algos/ppo_asymmetric.py --env Quadruped
@@ -50,34 +51,36 @@ class Args(ControlFlags):
 
     env: str = "Quadruped"
     """A short name, a Gymnasium id, module:Id or module:Class."""
-    total_steps: Adjustable[Count] = 6_000_000
+    total_steps: Adjustable[Count] = 12_000_000
     """Environment steps to train for, rounded down to whole rollouts."""
-    num_envs: Count = 256
+    num_envs: Count = 512
     """Worlds stepped together, over all ranks."""
     num_steps: Count = 24
     """Steps that each world takes in a rollout."""
     num_minibatches: Count = 4
     """Optimiser steps in an epoch. It must divide --num-steps."""
-    epochs: Count = 5
+    epochs: Count = 4
     """Passes over each rollout."""
 
     lr: Positive = 1e-3
     """The first learning rate. Steering keeps it between 1e-5 and 1e-2."""
-    desired_kl: Adjustable[Positive | None] = 0.02
+    desired_kl: Adjustable[Positive | None] = 0.03
     """The rate is steered to keep the KL from the old policy near this. None: it stays."""
+    anneal_kl: bool = True
+    """Lower that KL in a straight line to zero, so that the policy settles."""
     gamma: Fraction = 0.97
     """Discount per step."""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = 0.9
     """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
     clip: Positive = 0.2
     """How far an importance ratio may move from 1 and still be rewarded."""
     value_coef: Weight = 1.0
     """Weight of the value loss."""
-    entropy_coef: Weight = 0.002
+    entropy_coef: Weight = 0.003
     """Weight of the entropy bonus."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this length."""
-    widths: list[Count] = field(default_factory=lambda: [128, 64, 64])
+    widths: list[Count] = field(default_factory=lambda: [128, 128])
     """Of the hidden layers, in the actor and in the critic."""
     init_std: Positive = 0.3
     """The Gaussian policy's first standard deviation. Action bounds lie at -1 and 1."""
@@ -241,8 +244,9 @@ def minibatches(batch: Batch, args: Args) -> Iterator[Batch]:
 
 
 def update(
-    agent: Agent, optimizer: Optimizer, batch: Batch, args: Args, loss_fn: Callable
+    agent: Agent, optimizer: Optimizer, batch: Batch, args: Args, loss_fn: Callable, left: float
 ) -> dict[str, float]:
+    """`left` is the share of the run that is still to come."""
     parameters, (group,) = list(agent.parameters()), optimizer.param_groups
     # No weight has moved since the rollout, so every ratio must be 1. If not, there is a bug.
     with torch.no_grad():
@@ -259,7 +263,8 @@ def update(
             record.append({name: part.detach().clone() for name, part in parts.items()})
             ranks.average([record[-1]["kl"], *(weight.grad for weight in parameters)])
             if args.desired_kl:
-                group["lr"] = steered(group["lr"], record[-1]["kl"], args.desired_kl)
+                desired = args.desired_kl * (left if args.anneal_kl else 1)
+                group["lr"] = steered(group["lr"], record[-1]["kl"], desired)
             rates.append(group["lr"])
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
@@ -291,12 +296,12 @@ def main(args: Args) -> None:
 
         saved = {"agent": agent, "optimizer": optimizer, "reward_normalizer": reward_normalizer}
         with Run(args, iterations, envs=envs, **saved) as run:
-            for _ in run:
+            for iteration in run:
                 steps = rollout(agent, envs, args, device)
                 reward_normalizer.update(*(ranks.joined(steps[x], 1) for x in ("reward", "first")))
                 steps["reward"] = reward_normalizer(steps["reward"])
                 batch = add_advantages(agent, steps, args)
-                scalars = update(agent, optimizer, batch, args, loss_fn)
+                scalars = update(agent, optimizer, batch, args, loss_fn, 1 - iteration / iterations)
                 # Only now, so that the update saw observations exactly as the rollout did.
                 agent.normalizer.update(steps["raw_obs"], over_ranks=True)
                 agent.critic_normalizer.update(steps["raw_critic_obs"], over_ranks=True)

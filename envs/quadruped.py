@@ -33,9 +33,9 @@ class Quadruped(Robot):
     push_every = 1.5  # seconds, on average
     privileged = True
     fall = 100.0
-    pose_cost = 0.1
-    tilt_cost = 5.0
-    height_cost = 30.0
+    pose_cost = 0.05
+    tilt_cost = 2.5
+    height_cost = 10.0
     level = 0.0
     # Rows that `start` gives.
     drawn: Any

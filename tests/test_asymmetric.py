@@ -108,7 +108,7 @@ def test_the_host_reads_nothing_that_grows_with_the_steps():
             optimizer = torch.optim.Adam(agent.parameters(), torch.tensor(1e-3), fused=True)
             with HostReads() as reads:
                 batch = script.add_advantages(agent, script.rollout(agent, envs, args, CPU), args)
-                script.update(agent, optimizer, batch, args, script.ppo_loss)
+                script.update(agent, optimizer, batch, args, script.ppo_loss, left=1.0)
         counts.append(reads.count)
     assert counts[0] == counts[1] < 10
 
@@ -149,7 +149,16 @@ def torchrun(name, *flags):
 
 
 def test_two_ranks_equal_one_process_and_resume_exactly(capsys):
-    flags = [*BUSY, "--device", "cpu", "--eval-every", 2, "--env", "envs.furuta:Furuta"]
+    flags = [
+        *BUSY,
+        "--device",
+        "cpu",
+        "--eval-every",
+        2,
+        "--no-anneal-kl",
+        "--env",
+        "envs.furuta:Furuta",
+    ]
     flags += ["--env-kwargs", "max_episode_steps=5", "--total-steps"]
     run_main(script, *flags, 128, "--run-dir", "one")
     for command in (
