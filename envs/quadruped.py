@@ -32,10 +32,6 @@ class Quadruped(Robot):
     push = 1.0  # m/s, at most, along each axis of the floor
     push_every = 1.5  # seconds, on average
     privileged = True
-    fall = 100.0
-    pose_cost = 0.05
-    tilt_cost = 2.5
-    height_cost = 10.0
     level = 0.0
     # Rows that `start` gives.
     drawn: Any
@@ -127,11 +123,11 @@ class Quadruped(Robot):
             "turning": 0.8 * xp.exp(-abs(gyro[:, 2] - self.command[:, 2]) / 0.6),
             "strides": 4.0 * strides * should_move,
             "idle_feet": -0.5 * (self.air_time > 0.5).sum(axis=1),
-            "fall": -self.fall * self.terminated(),
-            "tilt": -self.tilt_cost * squares(self.gravity()[:, :2]),
-            "height": -self.height_cost * sag**2,
+            "fall": -100.0 * self.terminated(),
+            "tilt": -2.5 * squares(self.gravity()[:, :2]),
+            "height": -10.0 * sag**2,
             "wobble": -0.02 * squares(gyro[:, :2]) - 0.5 * velocity[:, 2] ** 2,
-            "pose": -self.pose_cost * squares(self.pose()),
+            "pose": -0.05 * squares(self.pose()),
             "action_rate": -0.04 * squares(change),
         }
 
