@@ -64,7 +64,7 @@ class Args(ControlFlags):
 
     lr: Positive = 1e-3
     """The first learning rate. Steering keeps it between 1e-5 and 1e-2."""
-    desired_kl: Adjustable[Positive | None] = 0.03
+    desired_kl: Positive | None = 0.03
     """The rate is steered to keep the KL from the old policy near this. None: it stays."""
     anneal_kl: bool = True
     """Lower that KL in a straight line to zero, so that the policy settles."""

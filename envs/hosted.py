@@ -15,6 +15,7 @@ from shared.simulators.gym_envs import (
     batched_version,
     interface_of,
     refuse_moving_statistics,
+    seed_limit,
 )
 from shared.simulators.spaces import ObservationMap, Path, action_limits
 from shared.vector_env import play_chunk
@@ -85,7 +86,7 @@ class Hosted:
             recipe = replace(self.recipe, info_keys=info_keys)
             self.simulator = InProcess(self.envs[: self.count], recipe)
             self.simulator.observe = self.observe
-        self.obs = self.simulator.reset(seeds)
+        self.obs = self.simulator.reset([x % seed_limit(self.envs[0].unwrapped) for x in seeds])
         self.returns, self.success = np.zeros((2, self.count))
         self.lengths, self.chunks = np.zeros((2, self.count), np.int64)
 

@@ -1,6 +1,6 @@
 """A four-legged robot that follows velocity commands: the worked example of docs/quadruped.md.
 
-Another model fits if its first body is a free trunk, each joint after that has a position
+Another model fits if its first body is a free trunk, each of its 12 other joints has a position
 actuator, its keyframe `home` is a standing pose, and `feet` names its four foot geoms.
 """
 
@@ -70,6 +70,7 @@ class Quadruped(Robot):
         return random.uniform(-1, 1, 3) * self.array(self.fastest) * is_given
 
     def in_trunk_frame(self, vector: Any) -> Any:
+        """Rotates by the inverse of the trunk's quaternion."""
         w, axis, cross = self.qpos[:, 3:4], self.qpos[:, 4:7], self.xp.linalg.cross
         twist = 2 * cross(axis, vector)
         return vector - w * twist + cross(axis, twist)
@@ -86,7 +87,7 @@ class Quadruped(Robot):
         return self.data.geom_xpos[:, self.array(ids), 2] - radii
 
     def observe(self) -> Any:
-        sensed = {
+        sensed = {  # each with the most that its noise adds
             "gyro": (self.qvel[:, 3:6], 0.1),
             "gravity": (self.gravity(), 0.03),
             "joint_offsets": (self.pose(), 0.01),
@@ -114,12 +115,13 @@ class Quadruped(Robot):
         change, self.last_action = action - self.last_action, action
         down, should_move = self.foot_heights() < 0.003, squares(self.command) > 0.01
         landing = down & (self.air_time > 0)
+        # A step earns if its foot was in the air for over 0.15 s, and otherwise costs.
         strides = (landing * (self.air_time.clip(0, 0.3) - 0.15)).sum(axis=1)
         self.air_time = (self.air_time + self.dt) * ~down
+        miss = squares(velocity[:, :2] - self.command[:, :2]) ** 0.5
         sag = self.qpos[:, 2] - self.model.key("home").qpos[2].item()
         return {
-            "velocity": 1.5
-            * xp.exp(-(squares(velocity[:, :2] - self.command[:, :2]) ** 0.5) / 0.4),
+            "velocity": 1.5 * xp.exp(-miss / 0.4),
             "turning": 0.8 * xp.exp(-abs(gyro[:, 2] - self.command[:, 2]) / 0.6),
             "strides": 4.0 * strides * should_move,
             "idle_feet": -0.5 * (self.air_time > 0.5).sum(axis=1),

@@ -253,7 +253,12 @@ class RankEnvs(VectorEnv):
 
 
 def local_envs(args: RecordingFlags, structured: bool, critic: bool) -> VectorEnv:
-    from shared.simulators.gym_envs import Recipe, interface_of, refuse_moving_statistics
+    from shared.simulators.gym_envs import (
+        Recipe,
+        interface_of,
+        refuse_moving_statistics,
+        seed_limit,
+    )
     from shared.simulators.workers import Workers
 
     kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if args.video else {})
@@ -305,6 +310,7 @@ def local_envs(args: RecordingFlags, structured: bool, critic: bool) -> VectorEn
         info_keys=first.info_keys,
         quiet_keys=getattr(first.task, "info_keys", ()),
         rollout_length=args.num_steps,
+        seed_limit=seed_limit(first.task),
         total_steps=args.total_steps,
         scoring=first.recipe.scoring,
         make_single=open_another,

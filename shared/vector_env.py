@@ -64,8 +64,7 @@ class Simulator:
 
 def first_seeds(seed: int, steps: int, num_envs: int) -> list[int]:
     # Not seed + i: the runs with seeds 1 and 2 would share all their environments but one.
-    seeds = np.random.SeedSequence([seed, steps]).generate_state(num_envs)
-    return (seeds % 2**31).tolist()  # a simulator's seed may be a C int
+    return np.random.SeedSequence([seed, steps]).generate_state(num_envs).tolist()
 
 
 def all_finite(values: np.ndarray) -> bool:
@@ -111,6 +110,7 @@ class VectorEnv(AbstractContextManager):
     info_keys: Sequence[str] = ()
     quiet_keys: Sequence[str] = ()  # those that need no warning while they are absent
     rollout_length: int = 1
+    seed_limit: int = 2**31
     total_steps: int = 0  # of the training
     scoring: bool = False  # then only the first environment counts, should there be more
     make_single: Callable[[], Simulator] | None = None  # for `scoring_copy`
@@ -147,7 +147,7 @@ class VectorEnv(AbstractContextManager):
         self.first, self.finite = ~self.nobody, ~self.nobody
         self.returns, self.lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
         self.simulator.between_rollouts(self.progress)
-        shown = self.simulator.reset(self.seeds())
+        shown = self.simulator.reset([seed % self.seed_limit for seed in self.seeds()])
         declared = self.obs_size + self.privileged
         if not isinstance(shown, dict) and shown.shape[1] != declared:
             raise UserError(

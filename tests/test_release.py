@@ -251,7 +251,11 @@ def noisy():
 
 @pytest.mark.parametrize("which", ["today", "copied"])
 @pytest.mark.parametrize("name", REPEATED)
-def test_the_releases_settings_give_its_weights_and_metrics(release, rerun, name, which, noisy):
+def test_the_releases_settings_give_its_weights_and_metrics(
+    release, rerun, name, which, noisy, monkeypatch
+):
+    if "pixels" in name:  # the release gave a task that is not Gymnasium's larger seeds too
+        monkeypatch.setattr("shared.simulators.gym_envs.seed_limit", lambda _: 2**32)
     shutil.copytree(RECORDED / "inputs", ".", dirs_exist_ok=True)
     for source in ("clone", "clone-gaussian", "clone-diffusion", "grpo_llm"):
         Path(source).symlink_to(rerun / source)

@@ -317,7 +317,7 @@ class Batched(Simulator):
         return mask
 
     def reset(self, seeds: list[int]) -> Any:
-        obs, info = self.worlds.reset(seed=seeds[0])
+        obs, info = self.worlds.reset(seed=seeds[0] % 2**31)
         self.ended = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
         self.action_mask = self.legal_actions(obs, info)
         return self.observation(obs)

@@ -146,6 +146,11 @@ def refuse_moving_statistics(env: Any) -> None:
             refuse_moving_statistics(inner)
 
 
+def seed_limit(task: Any) -> int:
+    """A simulator may keep its seed in a C int. Only of Gymnasium's own do we know otherwise."""
+    return 2**32 if type(task).__module__.startswith("gymnasium.envs.") else 2**31
+
+
 def time_limit(env: Any) -> int:
     limits = [x._max_episode_steps for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit)]
     return min(limits, default=0)
