@@ -30,6 +30,7 @@ def main(policy: Path, out: Path, /) -> None:
                 if step % STRIDE == 0:
                     camera.lookat[:] = [*player.data.qpos[:2], 0.18]
                     renderer.update_scene(player.data, camera)
+                    renderer.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
                     frames.append(Image.fromarray(renderer.render()))
                     label = "pushed" if is_pushed else scene
                     ImageDraw.Draw(frames[-1]).text((6, 4), label, "black")
