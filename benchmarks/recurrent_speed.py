@@ -60,7 +60,7 @@ def main(repeats: int = 3, save: Path | None = None) -> None:
     warn_if_busy()
     results = []
     for title, settings in SETTINGS.items():
-        rollouts = 4 if "epochs" in settings else 30
+        rollouts = 3 if "epochs" in settings else 15
         jobs: dict[str, tuple] = {"plainrl": (ours, settings, rollouts, 1)}
         jobs |= {f"RecurrentPPO, {x} threads": (sb3, settings, rollouts, x) for x in (1, 2)}
         results += compare_speeds(title, jobs, repeats)
