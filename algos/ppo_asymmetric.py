@@ -2,7 +2,7 @@
 
 The actor sees what the real robot can sense, the `policy` group. The critic is thrown away after
 training, so it may read what only a simulator knows, the `critic` group: true velocities, masses,
-frictions. Its values, and so the advantages, are less noisy for that.
+frictions. Its values, and so the advantages, can be less noisy for that.
 
 Papers: Pinto et al. 2017, arxiv.org/abs/1710.06542, for the critic, and Rudin et al. 2021,
 arxiv.org/abs/2109.11978, for the recipe. The equations: docs/ppo_asymmetric.md.
@@ -15,7 +15,7 @@ Where we depart from the recipe:
 
     python algos/ppo_asymmetric.py --env Quadruped
 
-Under torchrun each rank steps its share of the worlds, and the run equals one process's.
+Under torchrun each rank steps its share of the worlds, and all make the same update.
 
 Shapes: T steps, N worlds of this rank, B samples in a minibatch, O observation size, A action size.
 """

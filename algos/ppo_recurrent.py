@@ -229,9 +229,8 @@ def rollout(agent: Agent, memory: Memory, envs: VectorEnv, args: Args) -> Batch:
         outcome = envs.step(action)  # reward, next_obs, terminated, truncated, first
         buffer.add(raw_obs=raw_obs, mask=mask, action=action, **outcome)
         if "valid" in outcome:  # an environment that took no step sees the same observation again
-            state = state.where(
-                torch.as_tensor(outcome["valid"], device=device)[:, None], old_state
-            )
+            moved = torch.as_tensor(outcome["valid"], device=device)
+            state = torch.where(moved[:, None], state, old_state)
         memory.state = state
     batch = buffer.stack(device)
     policy = agent.policy(batch.pop("output"), batch.get("mask"))  # of all T steps at once

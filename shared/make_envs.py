@@ -123,7 +123,8 @@ def make_envs(
         args = replace(args, num_envs=args.num_envs // count)  # type: ignore[call-arg]
     check_memory(args, 1, 1)  # before any world is built, and so before the sizes are known
     if is_remote(args.env):
-        require(not structured, "This script cannot train on --env remote. Name the environment.")
+        refusal = "This script cannot train on --env remote. Name the environment."
+        require(not (structured or critic), refusal)  # a client sends the policy's group alone
         require(not args.video, "--video needs the environment here. Name it in --env.")
         if isinstance(args, ControlFlags) and not args.eval:
             for name in ("env_wrappers", "physics", "eval_every"):

@@ -139,6 +139,7 @@ def test_it_learns_with_layers_of_the_given_widths(capsys):
     [
         ("--num-minibatches 5", "must divide --num-steps"),
         ("--widths 8 0", "at least 1"),
+        ("--env remote", "cannot train on --env remote"),
         ("--env CartPole", "Discrete action space"),
     ],
 )
