@@ -20,6 +20,7 @@ A action size.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -98,6 +99,55 @@ def head(hidden: int, outputs: int, gain: float) -> nn.Module:
     return nn.Sequential(*layers, linear(hidden, outputs, gain))
 
 
+class GRUThroughTime(torch.autograd.Function):
+    """nn.GRUCell over T steps, with backpropagation through time written out.
+
+    Autograd finds the same gradients from a loop over the cell, but it forms the weights' gradient
+    anew at every step. Here that is one matrix product, and only the state's goes step by step.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, state: Tensor, goes_on: Tensor, weight: Tensor, bias: Tensor
+    ) -> Tensor:
+        """`inputs`, [T, B, 3H], are the observations' terms in the two gates and the candidate."""
+        sizes, steps = [2 * state.shape[1], state.shape[1]], []
+        for to_gates, to_candidate, keep in zip(*inputs.split(sizes, 2), goes_on, strict=True):
+            old = state * keep  # an episode starts with no memory
+            gates, recalled = nn.functional.linear(old, weight, bias).split_with_sizes(sizes, 1)
+            reset, update = (gates + to_gates).sigmoid_().chunk(2, 1)
+            candidate = to_candidate.addcmul(reset, recalled).tanh_()  # adds reset * recalled
+            state = candidate.lerp(old, update)  # (1 - update) * candidate + update * old
+            steps.append((state, old, reset, update, recalled, candidate))
+        states, *saved = map(torch.stack, zip(*steps, strict=True))  # each is [T, B, H]
+        ctx.save_for_backward(goes_on, weight, *saved)
+        return states
+
+    @staticmethod
+    def backward(ctx: Any, from_loss: Tensor) -> tuple[Tensor | None, ...]:
+        goes_on, weight, old, reset, update, recalled, candidate = ctx.saved_tensors
+        # The new state's derivative by the argument of the tanh and of each sigmoid.
+        by_candidate = (1 - update) * (1 - candidate.square())
+        by_reset = by_candidate * recalled * reset * (1 - reset)
+        by_update = (old - candidate) * update * (1 - update)
+        by_inputs = torch.stack([by_reset, by_update, by_candidate], 2)  # [T, B, 3, H]
+        by_linear = torch.stack([by_reset, by_update, by_candidate * reset], 2)
+
+        # A state reaches the loss directly, and through the state after it.
+        steps = list(zip(from_loss, by_linear, update, goes_on, strict=True))
+        from_future, totals = torch.zeros_like(old[0]), []
+        for direct, slopes, retained, keep in reversed(steps):
+            total = direct + from_future  # [B, H]
+            through_linear = (total.unsqueeze(1) * slopes).flatten(1)  # [B, 3H]
+            from_future = (total * retained).addmm_(through_linear, weight).mul_(keep)
+            totals.append(total)
+
+        total = torch.stack(totals[::-1]).unsqueeze(2)  # [T, B, 1, H]
+        linear_grad = (total * by_linear).flatten(2).flatten(0, 1)  # [T * B, 3H]
+        weight_grad, bias_grad = linear_grad.T @ old.flatten(0, 1), linear_grad.sum(0)
+        return (total * by_inputs).flatten(2), from_future, None, weight_grad, bias_grad
+
+
 class Agent(nn.Module):
     """An encoder and a GRU, whose state the actor and the critic share."""
 
@@ -122,11 +172,9 @@ class Agent(nn.Module):
 
     def unroll(self, obs: Tensor, state: Tensor, first: Tensor) -> Tensor:
         """The state after each step: [T, B, O], [B, H], [T, B] -> [T, B, H]"""
-        states = []
-        for encoded, goes_on in zip(self.encoder(obs), ~first[..., None], strict=True):
-            state = self.gru(encoded, state * goes_on)  # an episode starts with no memory
-            states.append(state)
-        return torch.stack(states)
+        gru, goes_on = self.gru, (~first[..., None]).to(state.dtype)
+        inputs = nn.functional.linear(self.encoder(obs), gru.weight_ih, gru.bias_ih)
+        return GRUThroughTime.apply(inputs, state, goes_on, gru.weight_hh, gru.bias_hh)
 
     def policy(self, output: Tensor, mask: Tensor | None = None) -> Distribution:
         """The distribution that the actor's output, [..., A], describes, over legal actions."""

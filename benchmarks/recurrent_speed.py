@@ -16,11 +16,19 @@ from algos import ppo_recurrent as ppo
 from shared.errors import import_extra
 from shared.simulators.gym_envs import make_env
 
+SB3_SIZES = {
+    "num_envs": 8,
+    "num_steps": 128,
+    "num_minibatches": 8,
+    "epochs": 10,
+    "hidden_size": 256,
+}
 SETTINGS: dict[str, dict[str, Any]] = {
     "our defaults": {},
-    "sb3-contrib's sizes": {"num_envs": 8, "num_steps": 128, "num_minibatches": 8, "epochs": 10}
-    | {"hidden_size": 256},
+    "sb3-contrib's sizes": SB3_SIZES,
     "Hopper": {"env": "Hopper"},
+    # Few sequences hold an episode's start, so the peer can use torch's fused LSTM for the others.
+    "HalfCheetah, sb3-contrib's sizes": {"env": "HalfCheetah", **SB3_SIZES},
 }
 
 
@@ -60,7 +68,7 @@ def main(repeats: int = 3, save: Path | None = None) -> None:
     warn_if_busy()
     results = []
     for title, settings in SETTINGS.items():
-        rollouts = 3 if "epochs" in settings else 15
+        rollouts = 8 if "epochs" in settings else 40
         jobs: dict[str, tuple] = {"plainrl": (ours, settings, rollouts, 1)}
         jobs |= {f"RecurrentPPO, {x} threads": (sb3, settings, rollouts, x) for x in (1, 2)}
         results += compare_speeds(title, jobs, repeats)

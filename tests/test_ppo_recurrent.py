@@ -22,8 +22,19 @@ class Adding(torch.nn.Module):
         return state + obs
 
 
+class PlainLoop(script.Agent):
+    """The loop that the manual gives for other cells, which leaves the gradients to autograd."""
+
+    def unroll(self, obs, state, first):
+        states = []
+        for encoded, goes_on in zip(self.encoder(obs), ~first[..., None], strict=True):
+            state = self.gru(encoded, state * goes_on)
+            states.append(state)
+        return torch.stack(states)
+
+
 def adding_agent(args):
-    agent = script.Agent(1, 2, False, args)
+    agent = PlainLoop(1, 2, False, args)
     agent.encoder, agent.gru, agent.critic = torch.nn.Identity(), Adding(), torch.nn.Identity()
     agent.normalizer.clip = math.inf
     return agent
@@ -45,6 +56,21 @@ def test_memory_crosses_rollouts_but_not_episodes_and_a_time_limit_uses_it(route
     batch = script.add_advantages(agent, second, args)
     assert batch["target"].flatten().tolist() == [1 - 48.5, last, 1 - 49.5, 1 - 48.5]
     assert agent.unroll(batch["obs"], batch["old_state"][0], batch["first"]).equal(batch["state"])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_written_out_backward_pass_is_autograds_through_torchs_cell(seed):
+    torch.manual_seed(seed)
+    steps, sequences, hidden = torch.randint(1, 9, (3,)).tolist()
+    agent = script.Agent(3, 2, True, script.Args(hidden_size=hidden)).double()
+    obs = torch.randn(steps, sequences, 3, dtype=float, requires_grad=True)
+    state = torch.randn(sequences, hidden, dtype=float, requires_grad=True)
+    first = torch.rand(steps, sequences) < seed % 5 / 4  # from no starts to all
+    leaves = [obs, state, *agent.gru.parameters(), *agent.encoder.parameters()]
+    ours, expected = (x.unroll(agent, obs, state, first) for x in (script.Agent, PlainLoop))
+    assert_close(ours, expected)
+    from_loss = torch.randn_like(ours)
+    assert_close(*(torch.autograd.grad(x, leaves, from_loss) for x in (ours, expected)))
 
 
 def test_gradients_reach_back_to_the_episodes_start_and_no_further():
