@@ -12,6 +12,7 @@ import json
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -75,11 +76,8 @@ def ours(args: grpo.Args) -> dict[str, float]:
     }
 
 
-def trl_trainer(args: grpo.Args, folder: str, reward: Any = None, **options: Any) -> Any:
-    """A GRPOTrainer that will meet the problems of `args` in the order that we do."""
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
-
+def trl_rows(args: Any) -> list[dict[str, str]]:
+    """The problems of `args`, in the order that we meet them."""
     envs, rows = TextEnvs(args), []
     args = envs.fill_in(args)
     for index in range(args.iterations * args.prompts):
@@ -88,33 +86,40 @@ def trl_trainer(args: grpo.Args, folder: str, reward: Any = None, **options: Any
         messages, info = task.make().reset(seed=seed)
         prompt = envs.chat.render(tidy(messages)) + (args.prefill or "")
         rows.append({"prompt": prompt, "answer": info["row"]["answer"]})
+    return rows
+
+
+def trl_options(args: Any) -> dict[str, Any]:
+    return {
+        "model_init_kwargs": {"dtype": torch.float32},
+        "per_device_train_batch_size": args.prompts * args.group_size,
+        "max_completion_length": args.max_new_tokens,
+        "learning_rate": args.lr,
+        "max_steps": args.iterations,
+        "shuffle_dataset": False,
+        "bf16": args.precision == "bf16",
+        "activation_checkpointing": False,
+        "use_cpu": True,
+        "save_strategy": "no",
+        "report_to": "none",
+        "logging_steps": 1,
+        "disable_tqdm": True,
+    }
+
+
+def trl_trainer(args: grpo.Args, folder: str, reward: Any = None, **options: Any) -> Any:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
 
     def correct(completions: list[str], answer: list[str], **_: Any) -> list[float | None]:
         pairs = zip(completions, answer, strict=True)
         return [matches_answer(reply, tables.Row({"answer": right})) for reply, right in pairs]
 
-    config = GRPOConfig(
-        folder,
-        model_init_kwargs={"dtype": torch.float32},
-        per_device_train_batch_size=args.prompts * args.group_size,
-        num_generations=args.group_size,
-        max_completion_length=args.max_new_tokens,
-        learning_rate=args.lr,
-        max_steps=args.iterations,
-        shuffle_dataset=False,
-        bf16=args.precision == "bf16",
-        activation_checkpointing=False,
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
-        logging_steps=1,
-        disable_tqdm=True,
-        **options,
-    )
-    return GRPOTrainer(args.model, reward or correct, config, Dataset.from_list(rows))
+    config = GRPOConfig(folder, num_generations=args.group_size, **trl_options(args), **options)
+    return GRPOTrainer(args.model, reward or correct, config, Dataset.from_list(trl_rows(args)))
 
 
-def theirs(args: grpo.Args) -> dict[str, float]:
+def theirs(args: Any, make_trainer: Callable[[Any, str], Any] = trl_trainer) -> dict[str, float]:
     from transformers import TrainerCallback
 
     ends = []
@@ -124,7 +129,7 @@ def theirs(args: grpo.Args) -> dict[str, float]:
             ends.append(time.perf_counter())
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trl_trainer(args, folder)
+        trainer = make_trainer(args, folder)
         trainer.add_callback(Clock())
         trainer.train()
     lengths = [row["completions/mean_length"] for row in trainer.state.log_history[1:-1]]

@@ -3,8 +3,10 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import ablation
+import distill_speed
 import pytest
 import torch
 from faults import control_differences
@@ -13,6 +15,7 @@ from helpers import ENVIRON, ROOT
 from ppo_speed import best_times
 from robot_speed import GymnasiumFuruta
 
+from algos import distill_llm as distill
 from algos import grpo_llm as grpo
 from envs.furuta import Furuta
 
@@ -23,6 +26,29 @@ def test_grpo_gradient_equals_trls(tiny):
     task = {"data": "a.csv", "reward": "toy_tasks:length_reward", "max_new_tokens": 8}
     result = gradient_gap(grpo.Args(model=tiny("mistral"), prompts=3, group_size=4, **task))
     assert result["gradient_norm"] > 0.1 and result["relative_gap"] < 1e-4
+
+
+def test_both_sides_of_the_distillation_benchmark_get_the_same_batches(tiny):
+    pytest.importorskip("trl", reason="needs the bench extra")
+    Path("a.csv").write_text("question,answer\nx,1\nlonger,2\nlongest of all,3\nlast,4\n")
+    sizes = {"prompts": 2, "group_size": 2, "max_new_tokens": 4, "iterations": 2}
+    args = distill.Args(model=tiny("mistral"), teacher=tiny("mistral"), data="a.csv", **sizes)
+    with patch.object(distill, "update", wraps=distill.update) as updates:
+        distill_speed.ours(args)
+    ours = [[x.tokens[: x.sampled[0]] for x in call.args[2]] for call in updates.call_args_list]
+
+    trainer = distill_speed.trl_trainer(args, "trl")
+    with patch.object(trainer, "compute_loss", wraps=trainer.compute_loss) as losses:
+        trainer.train()
+    batches = [call.args[1] for call in losses.call_args_list]
+    theirs = [
+        [
+            ids[mask == 1].tolist()
+            for ids, mask in zip(x["prompt_ids"], x["prompt_mask"], strict=True)
+        ]
+        for x in batches
+    ]
+    assert len(ours) == 2 and list(map(sorted, theirs)) == list(map(sorted, ours))
 
 
 def test_injected_faults_are_counted_and_leave_no_trace():
