@@ -33,6 +33,7 @@ TEACHER = "grpo-reversal-teacher"
 WARM = "GRPO after cloning 64 replies"
 CELLS = {"GRPO": "grpo-reversal", WARM: "grpo-reversal-warm", "Distillation": "distill-reversal"}
 CLONE_STEPS, CLONE_BATCH = (4, 8, 16, 32, 64), 16
+GOOD = 0.9  # held-out success
 
 
 class Point(NamedTuple):
@@ -103,12 +104,23 @@ def curves_of(seed: int, cloning: list[Point]) -> dict[str, Any]:
     return {"seed": seed, **curves, "Cloning": [curves["GRPO"][0], *cloning]}
 
 
-def reaching(curve: list[Point], goal: Point) -> str:
-    """The share of the goal's tokens and time at the first score that is at least as high."""
-    point = next((x for x in curve if x.success >= goal.success), None)
-    if not point:
-        return "never"
-    return f"{point.tokens / goal.tokens:.2f}, {point.seconds / goal.seconds:.2f}"
+def first_at(curve: list[Point], success: float) -> Point | None:
+    return next((x for x in curve if x.success >= success), None)
+
+
+def summary(name: str, results: list[dict[str, Any]]) -> list[str]:
+    """A row. The last share depends on how long GRPO ran; the cost of reaching GOOD does not."""
+    ends = [result[name][-1] for result in results]
+    good = [first_at(result[name], GOOD) for result in results]
+    goals = [result[WARM][-1] for result in results]
+    level = [first_at(x[name], goal.success) for x, goal in zip(results, goals, strict=True)]
+    by_seed = [
+        [f"{x.success:.2f}" for x in ends],
+        [f"{x.tokens:,}" if x else "never" for x in good],
+        [f"{x.seconds:.0f}" if x else "never" for x in good],
+        [f"{x.tokens / y.tokens:.2f}" if x else "never" for x, y in zip(level, goals, strict=True)],
+    ]
+    return [name, f"{mean(x.tokens for x in ends):,.0f}", *map(" / ".join, by_seed)]
 
 
 def draw(results: list[dict[str, Any]], names: list[str], file: Path) -> None:
@@ -136,18 +148,20 @@ def main(
 ) -> None:
     """`seeds` are by default the cells' own."""
     cell = {x["id"]: x for x in cells.all_cells(cells.read())}[CELLS["GRPO"]]
-    line, names, table = cell["commands"][0]["line"], [*CELLS, "Cloning"], []
+    line, names = cell["commands"][0]["line"], [*CELLS, "Cloning"]
     clones = {seed: cloned(seed, line, clone_lr) for seed in seeds or cell["seeds"]}
     if clone_only:
         return
     results = [curves_of(*x) for x in clones.items()]
-    for name in names:
-        ends = [result[name][-1] for result in results]
-        row = [name, " / ".join(f"{x.success:.2f}" for x in ends)]
-        row += [f"{mean(x.tokens for x in ends):,.0f}", f"{mean(x.seconds for x in ends):.0f}"]
-        table.append([*row, " / ".join(reaching(x[name], x[WARM][-1]) for x in results)])
-    goal = "Share of warm GRPO's tokens, and of its time, to reach its final success"
-    print_table(["Method", "Final success", "Sampled tokens", "Seconds", goal], table)
+    titles = [
+        "Method",
+        "Sampled tokens",
+        "Final success",
+        f"Tokens to {GOOD}",
+        f"Seconds to {GOOD}",
+    ]
+    titles.append("Share of warm GRPO's tokens to its final success")
+    print_table(titles, [summary(name, results) for name in names])
     if plot:
         draw(results, names, plot)
     save_results(save, results)

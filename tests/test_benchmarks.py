@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import ablation
 import distill_speed
+import distillation
 import pytest
 import torch
 from faults import control_differences
@@ -49,6 +50,16 @@ def test_both_sides_of_the_distillation_benchmark_get_the_same_batches(tiny):
         for x in batches
     ]
     assert len(ours) == 2 and list(map(sorted, theirs)) == list(map(sorted, ours))
+
+
+def test_a_students_cost_is_that_of_its_first_score_at_the_goal():
+    def curve(*scores):
+        return [distillation.Point(1000 * i, 10 * i, x) for i, x in enumerate(scores)]
+
+    peer = {distillation.WARM: curve(0.4, 0.6, 0.8, 0.97, 0.95)}
+    results = [peer | {"x": curve(0, 0.9, 0.95, 0.85)}, peer | {"x": curve(0, 0.89)}]
+    row = ["x", "2,000", "0.85 / 0.89", "1,000 / never", "10 / never", "0.50 / never"]
+    assert distillation.summary("x", results) == row
 
 
 def test_injected_faults_are_counted_and_leave_no_trace():
