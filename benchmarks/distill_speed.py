@@ -16,12 +16,10 @@ from typing import Any
 
 import tyro
 from common import in_fresh_process, print_table, read_metrics, save_results, warn_if_busy
-from grpo_speed import theirs, trl_options, trl_rows, write_comparisons
+from grpo_speed import theirs, trl_options, trl_rows, workloads
 
 from algos import distill_llm as distill
-from envs.compare import Compare
 from shared.errors import import_extra
-from shared.language.linear import HAS_BF16
 
 BATCH = 16
 
@@ -54,14 +52,7 @@ def main(gsm8k: Path | None = None, steps: int = 3, save: Path | None = None) ->
     base = distill.Args(lr=1e-6, iterations=steps + 1, device="cpu")
     results: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as folder:
-        data = write_comparisons(Path(folder, "compare.jsonl"))
-        short = replace(base, data=data, prefill=Compare.prefill, max_new_tokens=4)
-        works = {"compare, 4 new tokens": short}
-        if gsm8k:
-            works["GSM8K, 64 new tokens"] = replace(base, data=str(gsm8k), max_new_tokens=64)
-        if HAS_BF16:
-            works |= {f"{name}, bf16": replace(x, precision="bf16") for name, x in works.items()}
-
+        works = workloads(base, Path(folder), gsm8k)
         for (work, args), group in itertools.product(works.items(), (4, 1)):
             args = replace(args, prompts=BATCH // group, group_size=group)
             sides = {"TRL": in_fresh_process(theirs, args, trl_trainer)}

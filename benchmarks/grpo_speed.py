@@ -181,20 +181,25 @@ def write_comparisons(path: Path) -> str:
     return str(path)
 
 
+def workloads(base: Any, folder: Path, gsm8k: Path | None) -> dict[str, Any]:
+    """The flags of each, by name. The first is the shortest."""
+    data = write_comparisons(folder / "compare.jsonl")
+    short = replace(base, data=data, prefill=Compare.prefill, max_new_tokens=4)
+    works = {"compare, 4 new tokens": short}
+    if gsm8k:
+        works["GSM8K, 64 new tokens"] = replace(base, data=str(gsm8k), max_new_tokens=64)
+    if HAS_BF16:
+        works |= {f"{name}, bf16": replace(x, precision="bf16") for name, x in works.items()}
+    return works
+
+
 def main(gsm8k: Path | None = None, steps: int = 3, save: Path | None = None) -> None:
     """`steps` are timed, after one that warms up."""
     import_extra("trl", "bench")
     warn_if_busy()
     base = grpo.Args(prompts=4, group_size=8, lr=1e-6, iterations=steps + 1, device="cpu")
     with tempfile.TemporaryDirectory() as folder:
-        data = write_comparisons(Path(folder, "compare.jsonl"))
-        short = replace(base, data=data, prefill=Compare.prefill, max_new_tokens=4)
-        works = {"compare, 4 new tokens": short}
-        if gsm8k:
-            works["GSM8K, 64 new tokens"] = replace(base, data=str(gsm8k), max_new_tokens=64)
-        if HAS_BF16:
-            works |= {f"{name}, bf16": replace(x, precision="bf16") for name, x in works.items()}
-
+        works = workloads(base, Path(folder), gsm8k)
         results: list[dict[str, Any]] = []
         for (work, args), skip in itertools.product(works.items(), (None, False, True)):
             if skip is None:
@@ -209,7 +214,7 @@ def main(gsm8k: Path | None = None, steps: int = 3, save: Path | None = None) ->
             results.append(
                 {"work": work, "side": side, **result, "ratio": peer / result["seconds"]}
             )
-        check = in_fresh_process(gradient_gap, short)
+        check = in_fresh_process(gradient_gap, next(iter(works.values())))
 
     formats = {"work": "{}", "side": "{}", "seconds": "{:.2f}", "ratio": "{:.1f}x"}
     formats |= {"peak_gb": "{:.1f} GB", "tokens": "{:.1f}", "flat_groups": "{:.0%}"}
