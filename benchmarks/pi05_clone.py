@@ -19,8 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from envs.dots import COLOURS, SIZE, Dots
 from shared.buffers import Batch
-from shared.pi05.files import Processor, save_model
-from shared.pi05.model import Backbone, Expert, model_inputs
+from shared.pi05.model import Backbone, Expert, Processor, model_inputs, save_model
 
 CHUNK, PADDED, DRAWS = 4, 4, 2
 NUMBERS = [str(number) for number in range(-1, 256)]

@@ -19,8 +19,7 @@ from torch import Tensor
 
 from algos import dppo_pi05, fpo_pi05
 from shared.buffers import Batch
-from shared.pi05.files import PROMPT_TOKENS
-from shared.pi05.model import Backbone, Expert, model_inputs
+from shared.pi05.model import PROMPT_TOKENS, Backbone, Expert, model_inputs
 
 CAMERAS, PICTURE, WORDS, ACTIONS = 2, 256, 48, 7  # as in LIBERO
 

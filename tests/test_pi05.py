@@ -23,9 +23,8 @@ from algos import dppo, dppo_pi05, fpo_pi05, ppo_mujoco
 from envs import client
 from shared.buffers import minibatches
 from shared.errors import UserError
-from shared.pi05 import files
-from shared.pi05.files import Processor
-from shared.pi05.model import Backbone, Expert, model_inputs, pixel_values
+from shared.pi05 import model as files
+from shared.pi05.model import Backbone, Expert, Processor, model_inputs, pixel_values
 from shared.pi05.robots import Pi05, Robots
 
 CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ from tiny_model import TINY, byte_tokenizer, save_hybrid_model, save_tiny_model
 from torch import Tensor
 
 from gpu_checks.training import CPU
-from shared.pi05.files import save_model
+from shared.pi05.model import save_model
 
 # ---- Models ----
 

@@ -15,8 +15,14 @@ from shared.errors import require
 from shared.flags import Adjustable, Count, Movable, is_remote
 from shared.hardware import compute_dtype
 from shared.make_envs import EnvFlags, remote_envs
-from shared.pi05 import files
-from shared.pi05.model import Backbone, Expert
+from shared.pi05.model import (
+    Backbone,
+    Expert,
+    load_original,
+    load_processor,
+    read_config,
+    save_model,
+)
 from shared.remote.plugrl import Observation
 from shared.run import Run, RunPart
 from shared.storage.resuming import peek
@@ -55,18 +61,18 @@ class Pi05:
     def __init__(self, args: Pi05Flags, device: torch.device) -> None:
         client = f"python -m envs.client --env {args.env}"
         require(is_remote(args.env), f"Leave out --env, and run it in a client: {client}")
-        config = files.read_config(args.model)
+        config = read_config(args.model)
         steps, width = config.chunk_size, config.max_action_dim
         require(args.replan <= steps, f"--replan is more than the model's chunk of {steps} steps.")
         self.source, self.device = args.model, device
-        self.processor = files.load_processor(args.model, args.tokenizer, args.normalization)
+        self.processor = load_processor(args.model, args.tokenizer, args.normalization)
         self.processor.state_width = getattr(config, "max_state_dim", width) * args.pad_state
         self.cameras = [f"images/{name}" for name in getattr(config, "cameras", ())]
         fits = self.processor.actions.size <= width
         require(fits, f"The statistics cover more than the model's {width} action values.")
         earlier_run = args.run_dir if args.resume or args.eval else None
         saved = peek(earlier_run, "backbone") if earlier_run else {}
-        network = files.load_original(args.model, saved.get("origin", ""))
+        network = load_original(args.model, saved.get("origin", ""))
         precision = compute_dtype(args.precision, device)
         if device.type == "cuda" and precision != torch.float32:
             torch.set_float32_matmul_precision("high")  # TF32, for the float32 expert
@@ -76,10 +82,10 @@ class Pi05:
 
     def save_pretrained(self, folder: Path, step: int = 0) -> None:
         """The trained expert on the backbone as it was loaded, before any rounding to bf16."""
-        network = files.load_original(self.source, self.backbone.origin)
+        network = load_original(self.source, self.backbone.origin)
         Expert(network).load_state_dict(self.expert.state_dict())
         network.config.cameras = [key.removeprefix("images/") for key in self.cameras]
-        files.save_model(network, self.processor, folder, step)
+        save_model(network, self.processor, folder, step)
 
 
 class Robots(RunPart, AbstractContextManager):
