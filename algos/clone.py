@@ -2,6 +2,7 @@
 
 The networks are the trainers' own, so that `--init-from` can fine-tune the result: a Gaussian
 policy with ppo_mujoco.py, a flow with fpo.py or dppo.py, and a diffusion policy with dppo.py.
+With cameras, dppo_pixels.py's encoder comes before them, and that script fine-tunes the result.
 The losses and the file formats: docs/clone.md.
 
     python algos/clone.py --demos hopper.npz --policy flow --run-dir runs/clone
@@ -18,15 +19,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from algos import dppo, fpo, ppo_mujoco
+from algos import dppo, dppo_pixels, fpo, ppo_mujoco
 from shared.buffers import Batch, check_chunks
 from shared.cli import launch
 from shared.demos import CloneFlags, Demonstrations
 from shared.errors import require
 from shared.evaluation import evaluate
-from shared.flags import Adjustable, Count, Fraction, Positive
+from shared.flags import Adjustable, Count, Fraction, Positive, Weight, Whole
 from shared.hardware import init_torch
 from shared.make_envs import make_envs
+from shared.optimizers import Soap, decay_weights
+from shared.pixels import PixelEnvs
 from shared.run import Run
 
 STEPS_PER_ITERATION = 100  # optimiser steps between rows of the logs
@@ -40,8 +43,10 @@ class Args(CloneFlags):
     """Optimiser steps to train for."""
     minibatch_size: Count = 256
     """Samples in one optimiser step."""
+    optimizer: Literal["soap", "adam"] | None = None
+    """Default: Adam, or with cameras SOAP, which adds little to the cost of their steps."""
     lr: Adjustable[Positive] = 3e-3
-    """Adam's first learning rate. It falls to zero along a cosine."""
+    """The first learning rate. It falls to zero along a cosine."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this length."""
     ema_decay: Fraction = 0.999
@@ -62,20 +67,34 @@ class Args(CloneFlags):
     gaussian_floor: Positive = 0.1
     """The least standard deviation of a Gaussian policy, which fine-tuning needs to explore."""
 
+    shift: Whole = 4
+    """With cameras, each image is moved at random by up to this many pixels."""
+    samples_per_image: Count = 4
+    """With cameras, a step gives this many samples of a minibatch, each with its own noise."""
+    weight_decay: Weight = 0.03
+    """With cameras, how fast the linear layers' weights decay, as in AdamW."""
+
 
 # ---- Networks ----
 
 
-def make_agent(obs_size: int, action_size: int, discrete: bool, args: Args) -> Any:
+def make_agent(source: Any, args: Args, cameras: bool) -> Any:
+    """`source` is the demonstrations or the environments: both give the sizes."""
+    encoder = dppo_pixels.Encoder(source.shapes) if cameras else None
+    sizes = encoder.size if encoder else source.obs_size, source.action_size
+    shape: Any = {"hidden_size": args.hidden_size, "depth": args.depth, "layer_norm": cameras}
     if args.policy == "gaussian":
         require(args.horizon == 1, "A Gaussian policy predicts no chunks. Leave out --horizon.")
-        settings = ppo_mujoco.Args(hidden_size=args.hidden_size, depth=args.depth, layer_norm=False)
-        return ppo_mujoco.Agent(obs_size, action_size, discrete, settings)
-    require(not discrete, f"{args.env} has Discrete actions. Clone them with --policy gaussian.")
-    trainer = fpo if args.policy == "flow" else dppo
-    names = ("hidden_size", "depth", "horizon", "denoise_steps")
-    shape = {name: getattr(args, name) for name in names}
-    return trainer.Agent(obs_size, action_size, trainer.Args(**shape, layer_norm=False))
+        agent: Any = ppo_mujoco.Agent(*sizes, source.discrete, ppo_mujoco.Args(**shape))
+    else:
+        remedy = "Clone them with --policy gaussian."
+        require(not source.discrete, f"{args.env} has Discrete actions. {remedy}")
+        trainer = fpo if args.policy == "flow" else dppo
+        shape |= {"horizon": args.horizon, "denoise_steps": args.denoise_steps}
+        agent = trainer.Agent(*sizes, trainer.Args(**shape))
+    if encoder:  # like the normaliser, it makes the networks' input from what is observed
+        agent.normalizer = encoder
+    return agent
 
 
 # ---- Maths ----
@@ -112,10 +131,33 @@ LOSSES: dict[str, Any] = {"gaussian": gaussian_loss, "flow": flow_loss, "diffusi
 @torch.no_grad()
 def held_out_loss(agent: Any, held_out: Batch, args: Args) -> float:
     """With the same noise every time, so that a rise means overfitting and not chance."""
-    raw_obs = held_out["raw_obs"]
-    with torch.random.fork_rng([raw_obs.device] if raw_obs.is_cuda else []):
+    obs = agent.normalizer(held_out["raw_obs"])
+    with torch.random.fork_rng([obs.device] if obs.is_cuda else []):
         torch.manual_seed(0)
-        return LOSSES[args.policy](agent, agent.normalizer(raw_obs), held_out).item()
+        return LOSSES[args.policy](agent, obs, held_out).item()
+
+
+def shifted(images: Tensor, most: int) -> Tensor:
+    """Moves each of [B, C, height, width] by its own whole pixels, repeating those at the edge."""
+    (count, _, height, width), device = images.shape, images.device
+    down, right = torch.randint(-most, most + 1, (2, count, 1, 1), device=device)
+    row = (torch.arange(height, device=device)[:, None] + down).clamp(0, height - 1)
+    column = (torch.arange(width, device=device) + right).clamp(0, width - 1)
+    source = (torch.arange(count, device=device)[:, None, None] * height + row) * width + column
+    pixels = images.movedim(1, -1).flatten(0, 2).index_select(0, source.flatten())
+    return pixels.view(count, height, width, -1).movedim(-1, 1)
+
+
+def draw(agent: Any, demos: Demonstrations, args: Args) -> tuple[Tensor, Batch]:
+    """A minibatch, and the networks' input for it."""
+    repeats = args.samples_per_image if demos.cameras else 1  # the encoder is most of the cost
+    minibatch = demos.draw(math.ceil(args.minibatch_size / repeats))
+    raw_obs = minibatch.pop("raw_obs")
+    if not demos.cameras:
+        return agent.normalizer(raw_obs), minibatch
+    raw_obs |= {name: shifted(raw_obs[name], args.shift) for name in demos.cameras}
+    repeated = {name: x.repeat_interleave(repeats, dim=0) for name, x in minibatch.items()}
+    return agent.normalizer(raw_obs).repeat_interleave(repeats, dim=0), repeated
 
 
 # ---- Update ----
@@ -140,12 +182,12 @@ def update(
     for step in steps:
         lr = args.lr * (1 + math.cos(math.pi * step / args.total_steps)) / 2
         optimizer.param_groups[0]["lr"] = lr
-        minibatch = demos.draw(args.minibatch_size)
         optimizer.zero_grad()
-        loss = LOSSES[args.policy](agent, agent.normalizer(minibatch["raw_obs"]), minibatch)
+        loss = LOSSES[args.policy](agent, *draw(agent, demos, args))
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
         optimizer.step()
+        decay_weights(optimizer, args.weight_decay if demos.cameras else 0)
         if hasattr(agent, "log_std"):
             agent.log_std.data.clamp_(min=math.log(args.gaussian_floor))
         if args.ema_decay:
@@ -162,17 +204,26 @@ def main(args: Args) -> None:
     device = init_torch(args)
     if args.eval:
         require(args.env, "The demonstrations named no environment to play in. Pass --env.")
-        with make_envs(args) as envs:
-            agent = make_agent(envs.obs_size, envs.action_size, envs.discrete, args).to(device)
-            evaluate(args, envs, agent)
+        cameras = args.has_cameras()
+        torch.set_num_threads(args.threads or 1)
+        with PixelEnvs(args, device) if cameras else make_envs(args) as envs:
+            evaluate(args, envs, make_agent(envs, args, cameras).to(device))
         return
 
     demos = Demonstrations(args, device)
     args = replace(args, env=demos.env, env_kwargs=demos.env_kwargs)  # the file may name them
-    agent = make_agent(demos.obs_size, demos.action_size, demos.discrete, args).to(device)
-    agent.normalizer.update(demos.columns["raw_obs"])
-    agent.normalizer.unscale_constant_features()
-    optimizer = torch.optim.Adam(agent.parameters(), args.lr, fused=True)
+    cameras = bool(demos.cameras)
+    args = replace(args, optimizer=args.optimizer or ("soap" if cameras else "adam"))
+    if not (args.threads or cameras):
+        torch.set_num_threads(1)  # a network of a few linear layers gains little from more
+    agent = make_agent(demos, args, cameras).to(device)
+    normalizer = agent.normalizer.normalizer if cameras else agent.normalizer
+    if demos.obs_size:
+        normalizer.update(demos.columns["raw_obs"])
+        normalizer.unscale_constant_features()
+    optimizer: torch.optim.Optimizer = Soap(agent.named_parameters())
+    if args.optimizer == "adam":
+        optimizer = torch.optim.Adam(agent.parameters(), args.lr, fused=True)
     iterations = math.ceil(args.total_steps / STEPS_PER_ITERATION)
 
     # --eval and --init-from take the part that is called "agent".

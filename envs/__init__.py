@@ -9,6 +9,7 @@ CONTROL_TASKS = {
     "TwoGoals-v0": "envs.two_goals:TwoGoals",
     "Dots-v0": "envs.dots:Dots",
     "PushT-v0": "envs.pusht:PushT",
+    "PushTPixels-v0": "envs.pusht:PushTPixels",
     "CartPoleNoVel-v0": "envs.cartpole_no_vel:make",
     "Quadruped-v0": "envs.quadruped:make",
     "Lift-v0": "envs.robomimic:Lift",

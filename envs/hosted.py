@@ -17,37 +17,46 @@ from shared.simulators.gym_envs import (
     refuse_moving_statistics,
     seed_limit,
 )
-from shared.simulators.spaces import ObservationMap, Path, action_limits
+from shared.simulators.spaces import ObservationMap, Path, action_limits, leaves, name_of, part_of
 from shared.vector_env import play_chunk
 
 
-def place_of(name: str, space: gym.Space) -> str:
-    """Where an entry of a Dict observation goes on the wire."""
+def is_camera(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) == 3
+
+
+def places_of(space: gym.Space, path: Path = ()) -> dict[str, Path]:
+    """Where each entry of an observation goes on the wire. One that holds a camera is opened."""
+    if is_camera(space):
+        return {f"images/{name_of(path)}": path}
     if isinstance(space, gym.spaces.Text) or type(space).__name__ == "MissionSpace":  # MiniGrid's
-        return "text"
-    if isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) == 3:
-        return f"images/{name}"
-    ObservationMap(space)  # refuses what cannot be flattened
-    return f"states/{name}"
+        return {"text": path}
+    has_camera = any(is_camera(part) for _, part in leaves(space))
+    if not isinstance(space, gym.spaces.Dict) or (path and not has_camera):
+        ObservationMap(space)  # refuses what cannot be flattened
+        return {f"states/{name_of(path)}": path}
+    inner = [places_of(part, (*path, name)) for name, part in space.items()]
+    require(sum("text" in x for x in inner) <= 1, "An observation may hold one Text entry only.")
+    return {place: inside for places in inner for place, inside in places.items()}
 
 
 class Entries(ObservationMap):
-    """Keeps the entries of a Dict observation apart, text too, each under its place."""
+    """Keeps the entries of an observation apart, text too, each under its place."""
 
-    def __init__(self, space: gym.spaces.Dict) -> None:
+    def __init__(self, space: gym.Space) -> None:
         super().__init__(space)
-        self.places = {name: place_of(name, entry) for name, entry in self.space.items()}
-        texts = [name for name, place in self.places.items() if place == "text"]
-        require(len(texts) <= 1, "An observation may hold one Text entry only.")
-        self.parts |= {(name,): space[name] for name in texts}
+        self.places = places_of(self.space)
+        if "text" in self.places:
+            self.parts[self.places["text"]] = part_of(space, self.places["text"])
 
     def __call__(self, batch: dict[Path, Any]) -> dict[str, np.ndarray]:
         entries = {}
-        for name, place in self.places.items():
+        for place, path in self.places.items():
             if place.startswith("states/"):
-                entries[place] = self.flatten({k: x for k, x in batch.items() if k[0] == name})
+                inside = {k: x for k, x in batch.items() if k[: len(path)] == path}
+                entries[place] = self.flatten(inside)
             else:
-                entries[place] = batch[name,].ravel() if place == "text" else batch[name,]
+                entries[place] = batch[path].ravel() if place == "text" else batch[path]
         return entries
 
 
@@ -57,9 +66,9 @@ class Hosted:
         self.recipe, first = recipe, recipe.make()
         refuse_moving_statistics(first)
         space = first.observation_space
-        if isinstance(space, gym.spaces.Dict):
+        if has_parts := isinstance(space, gym.spaces.Dict) or is_camera(space):
             self.observe: Any = Entries(space)
-            places = list(self.observe.places.values())
+            places = list(self.observe.places)
         else:
             self.observe, places = ObservationMap(space), ["states/obs"]
         interface = interface_of(first, recipe.name, ObservationMap(space), first.action_space)
@@ -71,7 +80,7 @@ class Hosted:
             "version": interface.version,
             "interface": json.dumps(vars(interface)),
         }
-        fast_path = fast_path and not isinstance(space, gym.spaces.Dict)  # a batch is flat
+        fast_path &= has_parts == getattr(first.unwrapped, "batch_has_images", False)
         self.batched = fast_path and not isinstance(batched_version(first, 1, 1), str)
         self.envs = [first] + [recipe.make() for _ in range(0 if self.batched else most - 1)]
         self.count = 0  # in use
@@ -97,6 +106,8 @@ class Hosted:
 
     def observation(self, obs: Any = None) -> dict[str, Any]:
         obs = self.obs if obs is None else obs
+        if self.batched and isinstance(obs, dict):
+            obs = self.observe({(name,): x for name, x in self.simulator.drawn(obs).items()})
         data: dict[str, Any] = {"images": {}, "states": {}, "text": np.zeros(self.count, "U1")}
         for place, values in (obs if isinstance(obs, dict) else {"states/obs": obs}).items():
             group, _, name = place.partition("/")

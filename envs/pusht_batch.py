@@ -1,15 +1,19 @@
 """Many Push-T worlds in one call: gym-pusht's bodies and physics, without its Python."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
+import pygame
 import pymunk
 from gym_pusht.envs import PushTEnv
+from gym_pusht.envs.pymunk_override import DrawOptions, SpaceDebugColor
 from pymunk._chipmunk_cffi import lib as chipmunk  # pymunk's wrappers cost more than the physics
 
 from envs import pusht_rules as rules
-from envs.pusht_rules import GOAL, GOAL_ANGLE, points
+from envs.pusht_rules import GOAL, GOAL_ANGLE, pairs, points
 from shared.vector_env import Simulator, Step
 
 WALLS = [((5, 506), (5, 5)), ((5, 5), (506, 5)), ((506, 5), (506, 506)), ((5, 506), (506, 506))]
@@ -80,19 +84,25 @@ class PushTBatch(Simulator):
         self.state, self.velocity = np.zeros((worlds, rules.STATE_SIZE)), np.zeros((worlds, 2))
         self.elapsed, self.best = np.zeros(worlds, int), np.zeros(worlds)
 
-    def reset(self, seeds: list[int]) -> np.ndarray:
+    def observe(self) -> Any:
+        return rules.features(self.state, self.velocity)
+
+    def targets(self, actions: np.ndarray) -> np.ndarray:
+        return rules.targets(self.state[:, :2], actions, self.state[:, 4])
+
+    def reset(self, seeds: list[int]) -> Any:
         self.randoms = [np.random.default_rng(seed) for seed in seeds]
         return self.restart(np.arange(len(seeds)))
 
-    def restart(self, ids: np.ndarray) -> np.ndarray:
+    def restart(self, ids: np.ndarray) -> Any:
         for i in ids:
             self.worlds[i] = World(self.randoms[i])
             self.state[i] = self.worlds[i].state()
         self.velocity[ids] = self.elapsed[ids] = self.best[ids] = 0
-        return rules.features(self.state, self.velocity)
+        return self.observe()
 
     def step(self, actions: np.ndarray, paused: np.ndarray) -> Step:
-        moving, target = ~paused, rules.targets(self.state, actions)
+        moving, target = ~paused, self.targets(actions)
         path = np.stack(rules.pusher_velocities(self.state[:, :2], self.velocity, target), axis=1)
         for i in moving.nonzero()[0]:
             self.worlds[i].step(path[i].tolist())
@@ -113,9 +123,67 @@ class PushTBatch(Simulator):
         for k, key in enumerate(self.info_keys):
             numbers[:, k] = np.where(moving, info.get(key, np.nan), np.nan)
 
-        next_obs = rules.features(self.state, self.velocity)
+        next_obs = self.observe()
         obs = self.restart(ended.nonzero()[0]) if ended.any() else next_obs
         reward = np.where(moving, rules.reward_for(covered), 0)
         return Step(
             next_obs, reward, success, late, np.where(moving, success, np.nan), obs, numbers
         )
+
+
+class Canvas:
+    """Draws as gym-pusht does, with its brushes, but keeps the background and marks no contacts."""
+
+    def __init__(self) -> None:
+        task = PushTEnv()
+        task.reset(seed=0)
+        shapes = [*task.agent.shapes, *task.block.shapes, *task.space.static_body.shapes]
+        self.blue, self.grey, self.wall = (SpaceDebugColor(*shapes[i].color) for i in (0, 1, -1))
+        task.space.remove(*task.agent.shapes, *task.block.shapes)
+        empty = pygame.image.tobytes(task._draw(), "RGBX")
+        self.background = np.frombuffer(empty, np.uint8).reshape(512, 512, 4)
+        self.pixels = self.background.copy()
+        self.brush = DrawOptions(pygame.image.frombuffer(self.pixels.data, (512, 512), "RGBX"))
+
+    def draw(self, state: np.ndarray) -> np.ndarray:
+        """[N, 5] -> [N, 96, 96, 3]"""
+        images = np.empty((len(state), 96, 96, 3), np.uint8)
+        turn, shift = np.exp(1j * state[:, 4, None, None]), points(state[:, None, None, 2:4])
+        blocks = pairs(CORNERS * turn + shift)
+        outlines = np.hstack([blocks.reshape(-1, 8, 2), state[:, None, :2]])
+        # The pusher and the block lie in this box, so the rest of the background stays clean.
+        boxes = np.hstack([outlines.min(1) - 17, outlines.max(1) + 18]).clip(0, 512).astype(int)
+        for i, (left, top, right, bottom) in enumerate(boxes.tolist()):
+            for rectangle in blocks[i].tolist():
+                self.brush.draw_polygon(rectangle, 0, self.grey, self.grey)
+            self.brush.draw_circle(state[i, :2].tolist(), 0, 15, self.blue, self.blue)
+            for ends in WALLS if min(left, top) < 9 or max(right, bottom) > 503 else ():
+                self.brush.draw_fat_segment(*ends, 2, self.wall, self.wall)
+            cv2.cvtColor(cv2.resize(self.pixels, (96, 96)), cv2.COLOR_RGBA2RGB, dst=images[i])
+            self.pixels[top:bottom, left:right] = self.background[top:bottom, left:right]
+        return images
+
+
+canvas = functools.cache(Canvas)
+
+
+class PixelBatch(PushTBatch):
+    """Its steps give each world's state in the place of its picture, which `drawn` makes."""
+
+    def __init__(self, worlds: int, time_limit: int, info_keys: Sequence[str]) -> None:
+        super().__init__(worlds, time_limit, info_keys)
+        self.shown = np.full_like(self.state, np.nan)  # the states of the latest `images`
+        self.images = np.zeros((worlds, 96, 96, 3), np.uint8)
+
+    def observe(self) -> Any:
+        pusher = np.hstack([self.state[:, :2], self.velocity])
+        return {"pixels": self.state.copy(), "pusher": pusher}
+
+    def targets(self, actions: np.ndarray) -> np.ndarray:
+        return rules.targets(self.state[:, :2], actions, 0)
+
+    def drawn(self, obs: Any) -> Any:
+        changed = (obs["pixels"] != self.shown).any(axis=1)
+        self.shown, self.images = obs["pixels"], self.images.copy()
+        self.images[changed] = canvas().draw(self.shown[changed].astype(np.float64))
+        return obs | {"pixels": self.images}

@@ -34,10 +34,15 @@ def features(state: np.ndarray, velocity: np.ndarray) -> np.ndarray:
     return np.column_stack([pairs(vectors).reshape(len(state), -1), *close_up])
 
 
-def targets(state: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """gym-pusht's actions, [N, 2]. Ours are offsets from the pusher, in the block's frame."""
-    offset = points(FINE * np.sinh(CURVE * actions.astype(np.float64))) * np.exp(1j * state[:, 4])
-    return (state[:, :2] + pairs(offset)).clip(0, 512)
+def targets(pusher: np.ndarray, actions: np.ndarray, angle: Any) -> np.ndarray:
+    """gym-pusht's actions, [N, 2]. Ours are offsets from the pusher, in a frame at that angle."""
+    offset = points(FINE * np.sinh(CURVE * actions.astype(np.float64))) * np.exp(1j * angle)
+    return (pusher + pairs(offset)).clip(0, 512)
+
+
+def offsets(pusher: np.ndarray, targets: np.ndarray, angle: Any) -> np.ndarray:
+    """Our actions for gym-pusht's: the inverse of `targets`."""
+    return np.arcsinh(pairs(points(targets - pusher) * np.exp(-1j * angle)) / FINE) / CURVE
 
 
 def pusher_velocities(position: np.ndarray, velocity: np.ndarray, target: np.ndarray) -> list[Any]:
@@ -48,6 +53,15 @@ def pusher_velocities(position: np.ndarray, velocity: np.ndarray, target: np.nda
         position = position + velocity * 0.01
         velocities.append(velocity)
     return velocities
+
+
+def recorded_velocities(pusher: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The demonstrations hold none, but their actions imply them."""
+    velocity, starts = np.zeros_like(targets), set(lengths.cumsum())
+    for t in range(1, len(pusher)):
+        if t not in starts:
+            velocity[t] = pusher_velocities(pusher[t - 1], velocity[t - 1], targets[t - 1])[-1]
+    return velocity
 
 
 def reward_for(coverage: Any) -> Any:

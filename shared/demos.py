@@ -1,46 +1,63 @@
 """Demonstrations as clone.py wants them: checked against the environment, and cut into chunks."""
 
 import hashlib
+import math
 import os
 import re
-from contextlib import suppress
+import shutil
+import tempfile
+import weakref
+import zlib
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from tqdm import tqdm
 
-from shared.buffers import Batch
-from shared.errors import UserError, require, say
-from shared.flags import Fraction, Movable, is_remote, same_env
-from shared.formats.demo_files import Demos, read_demos
+from shared.errors import UserError, require, say, writing
+from shared.flags import Adjustable, Count, Fraction, Movable, is_remote, same_env
+from shared.formats.demo_files import Camera, Demos, read_demos, reading
 from shared.make_envs import RecordingFlags, check_memory, free_bytes, require_room
-from shared.simulators.spaces import ActionMap, Interface, ObservationMap
+from shared.pixels import CameraFlags
+from shared.pretrained import known_interface
+from shared.simulators.spaces import ActionMap, Interface, ObservationMap, as_seen
 from shared.storage.resuming import peek
 
+MOST_HELD_OUT = 512  # steps with images, which are all scored at every row of the logs
 SLACK = 1e-3  # rounding in a file's scaling may take an action this far past its bound
 
 
 @dataclass(kw_only=True)
-class CloneFlags(RecordingFlags):
+class CloneFlags(CameraFlags, RecordingFlags):
     """The demonstrations."""
 
     demos: Movable[str | None] = None
-    """A zarr, a Minari dataset, a robomimic HDF5 or a DPPO npz, such as --save-demos writes."""
+    """A zarr, a Minari or LeRobot data set, a robomimic HDF5, or an npz as --save-demos writes."""
     normalization: Movable[str | None] = None
     """The ranges an npz was scaled by, or none. Default: in it, or normalization.npz beside it."""
     obs_keys: list[str] = field(default_factory=list)
-    """The observations to join. Default: the environment's, or the format's usual."""
+    """The states and cameras, each as KEY or NAME=KEY. Default: the environment's, or the usual."""
     mask: str | None = None
     """Use only the episodes in this mask of a robomimic file, such as train or 20_percent."""
     holdout: Fraction = 0.03
     """The share of episodes, rounded down, that is not trained on but gives the held-out loss."""
     env: str | None = None  # type: ignore[assignment]
     """The environment, for its action bounds and for --eval. Default: the one the file names."""
+    threads: Adjustable[Count | None] = None
+    """PyTorch's CPU threads. Default: one, or with cameras all cores."""
 
     # Not flags here: the script declares these itself, and plumbing reads them too.
     horizon = 1
     policy = "flow"
+
+    def has_cameras(self) -> bool:
+        """Whether the clone in --run-dir has."""
+        return bool(known_interface(self).cameras)
 
 
 def is_local(env: str | None) -> bool:
@@ -108,11 +125,18 @@ def recorded_env(args: CloneFlags, demos: Demos) -> tuple[str | None, dict[str, 
     return env, limit | demos.env_kwargs | args.env_kwargs
 
 
-def open_env(name: Any, kwargs: dict[str, Any], wrappers: list[str]) -> tuple[Any, Interface]:
-    from shared.simulators.gym_envs import Recipe, interface_of  # a client's needs no Gymnasium
+def open_env(name: Any, kwargs: dict[str, Any], wrappers: list[str]) -> Any:
+    from shared.simulators.gym_envs import Recipe  # a client's trainer needs no Gymnasium
 
-    env = Recipe(name, kwargs, wrappers).make()
-    return env, interface_of(env, name, ObservationMap(env.observation_space), env.action_space)
+    return Recipe(name, kwargs, wrappers).make()
+
+
+def shown_by(env: Any, name: Any, demos: Demos) -> Interface:
+    """To a clone of these demonstrations."""
+    from shared.simulators.gym_envs import interface_of
+
+    observe = ObservationMap(env.observation_space, structured=bool(demos.cameras))
+    return interface_of(env, name, observe, env.action_space).seen_by(demos.interface)
 
 
 def dict_keys(env: Any) -> list[str]:
@@ -126,7 +150,8 @@ def digest(demos: Demos) -> str:
 
 
 def in_order(demos: Demos, parts: dict[str, int]) -> Demos:
-    if (order := demos.interface.columns(Interface(observation=parts))) is None:
+    order = demos.interface.columns(Interface(observation=parts))
+    if order is None or parts != demos.interface.observation:
         return demos
     interface = replace(demos.interface, observation=parts)
     return replace(demos, obs=demos.obs.take(order, axis=1), interface=interface)
@@ -140,6 +165,16 @@ def ordered(demos: Demos, wanted: dict[str, int], args: CloneFlags) -> Demos:
             if digest(other := in_order(demos, parts)) == began:
                 return other
     return in_order(demos, wanted)
+
+
+def with_drawn(demos: Demos, draw: Any) -> Demos:
+    """With the images that a task draws from the recorded states."""
+    blocks = np.array_split(demos.obs, math.ceil(len(demos.obs) / 256))
+    for name, first in draw(demos.obs[:1]).items():
+        drawn = map(itemgetter(name), map(draw, blocks))
+        demos.cameras[name] = Camera((len(demos.obs), *first.shape[1:]), drawn)
+        demos.interface.cameras[name] = list(first.shape[1:])
+    return demos
 
 
 def scaled(demos: Demos, space: ActionMap, args: CloneFlags) -> np.ndarray:
@@ -173,29 +208,64 @@ def scaled(demos: Demos, space: ActionMap, args: CloneFlags) -> np.ndarray:
     return actions
 
 
+class Images:
+    """A camera's images as the policy sees them, decoded once into a temporary file.
+
+    They need not fit in memory, where the operating system keeps as many as it has room for.
+    """
+
+    def __init__(self, name: str, camera: Camera, args: CloneFlags) -> None:
+        steps, *shape = camera.shape
+        self.shape = tuple(as_seen(torch.zeros(1, *shape), args.image_size).shape[1:])  # C, H, W
+        folder, size = Path(tempfile.gettempdir()), steps * math.prod(self.shape)
+        require(
+            size < (free := shutil.disk_usage(folder).free),
+            f"The images of {name} take {size / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} "
+            "free.\nSet TMPDIR to a folder on a larger disk, or lower --image-size.",
+        )
+        self.file, self.checksum = tempfile.TemporaryFile(buffering=0), 0  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        bar = tqdm(desc=f"Reading {name!r}", total=steps, unit=" images", delay=1, mininterval=1)
+        with bar, reading(args.demos):
+            for block in camera.blocks:
+                require(list(block.shape[1:]) == shape, f"The images of {name} differ in size.")
+                seen = as_seen(torch.from_numpy(block), args.image_size)
+                content = seen.movedim(1, -1).contiguous().numpy()
+                with writing(folder):
+                    content.tofile(self.file)
+                self.checksum = zlib.crc32(content, self.checksum)
+                bar.update(len(block))
+
+    def __getitem__(self, rows: list[int]) -> Tensor:
+        """[B, C, H, W], with a pixel's channels side by side in memory."""
+        images = np.empty((len(rows), *self.shape[1:], self.shape[0]), np.uint8)
+        for row, image in zip(rows, images, strict=True):
+            self.file.seek(row * image.size)
+            self.file.readinto(image.data)
+        return torch.from_numpy(images).movedim(-1, 1)
+
+
 class Demonstrations:
     """`raw_obs` is [L, O]. `action` is [L, H, A] in the policy's units, or [L, 1] if discrete.
 
     `executed`, [L, H], is false where a chunk reaches past the end of its episode.
     `columns` are those to train on, and `held_out` the same for the episodes of --holdout.
     `env` and `env_kwargs` are the flags', completed by what the file says.
+
+    With `cameras`, the `raw_obs` of `held_out` and of a minibatch is an Observation with these
+    `shapes`, as PixelEnvs gives it. That of `columns` is the state.
     """
 
     def __init__(self, args: CloneFlags, device: torch.device) -> None:
         require(args.demos, "Name a file of demonstrations with --demos.")
         require(args.holdout < 1, "--holdout 1 would leave nothing to train on.")
-        name, keys = str(args.demos), []
-        if is_local(args.env):
-            with open_env(args.env, args.env_kwargs, args.env_wrappers)[0] as env:
-                keys = dict_keys(env)
-        demos = read_demos(name, args.normalization, args.obs_keys, keys, args.mask, free_bytes())
-        require(
-            "NormalizeObservation" not in str(demos.interface.wrappers),
-            f"{name} was recorded under NormalizeObservation, whose statistics moved and were not "
-            "kept.\nRecord it again without that wrapper: a clone normalises by itself.",
-        )
-        self.env, self.env_kwargs = recorded_env(args, demos)
-        demos, actions = (self.fit_env if is_local(self.env) else self.fit_none)(demos, args)
+        with ExitStack() as files:
+            demos = self.read(args, files)
+            self.env, self.env_kwargs = recorded_env(args, demos)
+            demos, actions = (self.fit_env if is_local(self.env) else self.fit_none)(demos, args)
+            self.cameras = {f"images/{k}": Images(k, x, args) for k, x in demos.cameras.items()}
+        self.shapes = {name: images.shape for name, images in self.cameras.items()}
+        self.shapes["state"] = demos.obs.shape[1:]
         self.obs_size = demos.obs.shape[1]
         check_memory(args, self.obs_size, self.action_size)
         require_room(24 * actions.size * args.horizon, "The chunks", "Lower --horizon.")
@@ -211,42 +281,73 @@ class Demonstrations:
         # Whole episodes, since a step's neighbours would give its action away.
         rank = np.random.default_rng(0).permutation(len(demos.lengths))
         is_held = torch.tensor(np.repeat(rank < int(args.holdout * len(rank)), demos.lengths))
-        self.held_out = {name: x[is_held] for name, x in self.columns.items()}
+        self.rows, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)  # of the file
+        held = held[:: len(held) // MOST_HELD_OUT + 1] if self.cameras else held
+        self.held_out = self.with_images({k: x[held] for k, x in self.columns.items()}, held)
         self.columns = {name: x[~is_held] for name, x in self.columns.items()}
         say(
             f"{args.demos}: {len(demos.lengths):,} episodes, {len(actions):,} steps, "
             f"{self.obs_size} observation and {demos.actions.shape[1]} action values"
         )
+        for name, (channels, height, width) in ((k, x.shape) for k, x in self.cameras.items()):
+            say(f"The policy sees {name} as {height} x {width} x {channels}")
+
+    @staticmethod
+    def read(args: CloneFlags, files: ExitStack) -> Demos:
+        name, keys, room = str(args.demos), [], free_bytes()
+        if is_local(args.env):
+            with open_env(args.env, args.env_kwargs, args.env_wrappers) as env:
+                keys = dict_keys(env)
+        demos = read_demos(name, args.normalization, args.obs_keys, keys, args.mask, room, files)
+        require(
+            "NormalizeObservation" not in str(demos.interface.wrappers),
+            f"{name} was recorded under NormalizeObservation, whose statistics moved and were not "
+            "kept.\nRecord it again without that wrapper: a clone normalises by itself.",
+        )
+        return demos
 
     def fit_none(self, demos: Demos, args: CloneFlags) -> tuple[Demos, np.ndarray]:
         """The clone keeps the file's interface, for the environment that it will meet later."""
         demos = ordered(demos, demos.interface.observation, args)
         self.interface, self.digest = replace(demos.interface, name=None), digest(demos)
         self.action_size, self.discrete = demos.actions.shape[1], False
-        is_unit = self.interface.actions in ("", f"{self.action_size} in [-1, 1]")
+        stated, actions = self.interface.actions, demos.actions
         require(
-            is_unit and np.abs(demos.actions).max() <= 1 + SLACK,
-            f"The actions in {args.demos} have another range than [-1, 1].\n"
-            "Name the environment with --env, so that they can be scaled by its bounds.",
+            "choices" not in stated,
+            f"The actions in {args.demos} are discrete. Name the environment with --env.",
         )
-        return demos, demos.actions
+        if stated in ("", f"{self.action_size} in [-1, 1]") and np.abs(actions).max() <= 1 + SLACK:
+            return demos, actions
+        say("With no environment here to give bounds, the actions are scaled by their own range")
+        low, high = actions.min(axis=0), actions.max(axis=0)
+        self.interface.action_range = [low.tolist(), high.tolist()]
+        return demos, (2 * actions - low - high) / np.where(high > low, high - low, 1)
 
     def fit_env(self, demos: Demos, args: CloneFlags) -> tuple[Demos, np.ndarray]:
         """The clone keeps the environment's interface, which the file must fit."""
-        env, self.interface = open_env(self.env, self.env_kwargs, args.env_wrappers)
-        self.interface.version = self.interface.version or demos.interface.version
-        demos = ordered(demos, self.interface.observation, args)
-        if demos.interface.observation == self.interface.observation:  # in whichever order
-            self.interface.observation = demos.interface.observation
-        with env:
-            self.digest, space = digest(demos), ActionMap.of(env.action_space)
+        with open_env(self.env, self.env_kwargs, args.env_wrappers) as env:
+            task, space = env.unwrapped, ActionMap.of(env.action_space)
+            if hasattr(task, "draw_demos") and not demos.cameras:
+                demos = with_drawn(demos, task.draw_demos)
+            self.interface = shown_by(env, self.env, demos)
+            self.interface.version = self.interface.version or demos.interface.version
+            demos = ordered(demos, self.interface.observation, args)
+            if demos.interface.observation == self.interface.observation:  # in whichever order
+                self.interface.observation = demos.interface.observation
+            self.digest = digest(demos)
             # A task may observe and act otherwise than its data does.
-            if convert := getattr(env.unwrapped, "convert_demos", None):
+            if convert := getattr(task, "convert_demos", None):
                 demos.obs, demos.actions = convert(demos.obs, demos.actions, demos.lengths)
-                demos.interface = Interface(observation={"obs": demos.obs.shape[1]})
+                demos.interface = Interface(cameras=demos.interface.cameras)
+                demos.interface.observation = {"obs": demos.obs.shape[1]}
         # Parts with other names, or with parts of their own, are matched by their place.
-        keys, wanted = list(demos.interface.observation), dict_keys(env)
-        is_chosen = keys in (args.obs_keys, wanted) and set(keys) != set(self.interface.observation)
+        keys = list(demos.interface.observation)
+        wanted = [key for key in dict_keys(env) if key not in self.interface.cameras]
+        named = [key.partition("=")[0] for key in args.obs_keys]
+        named = [key for key in named if key not in demos.cameras]
+        is_chosen = (
+            keys and keys in (named, wanted) and set(keys) != set(self.interface.observation)
+        )
         in_place = all(x == y or x not in wanted for x, y in zip(keys, wanted, strict=False))
         ours, theirs = (list(x.observation.values()) for x in (demos.interface, self.interface))
         if is_chosen and in_place and (ours == theirs or len(ours) != len(theirs)):
@@ -260,16 +361,25 @@ class Demonstrations:
         self.action_size, self.discrete = space.size, space.discrete
         return demos, scaled(demos, space, args)
 
-    def draw(self, size: int) -> Batch:
+    def with_images(self, batch: dict[str, Any], rows: np.ndarray) -> dict[str, Any]:
+        state = batch["raw_obs"]
+        images = {name: x[rows.tolist()].to(state.device) for name, x in self.cameras.items()}
+        return batch | {"raw_obs": images | {"state": state}} if images else batch
+
+    def draw(self, size: int) -> dict[str, Any]:
         """A minibatch, drawn with replacement."""
-        raw_obs = self.columns["raw_obs"]
-        index = torch.randint(len(raw_obs), (size,), device=raw_obs.device)
-        return {name: values[index] for name, values in self.columns.items()}
+        device = "cpu" if self.cameras else self.columns["raw_obs"].device
+        index = torch.randint(len(self.rows), (size,), device=device)
+        minibatch = {name: values[index] for name, values in self.columns.items()}
+        return self.with_images(minibatch, self.rows[index.numpy()]) if self.cameras else minibatch
 
     def state_dict(self) -> dict[str, Any]:
-        return vars(self.interface) | {"digest": self.digest}
+        checksums = [images.checksum for images in self.cameras.values()]
+        return vars(self.interface) | {"digest": self.digest, "checksums": checksums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        require(state["digest"] == self.digest, "--demos holds other data than the run began with.")
+        is_same = state.get("checksums", []) == self.state_dict()["checksums"]
+        is_same &= state["digest"] == self.digest
+        require(is_same, "--demos holds other data than the run began with.")
         why = Interface.stored(state).difference(self.interface)
         require(not why, f"The clone no longer fits its environment: {why}.\nStart a new run.")

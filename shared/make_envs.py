@@ -107,10 +107,12 @@ def make_envs(
     structured: bool = False,
     critic: bool = False,
     among_ranks: bool = False,
+    pixels: bool = False,
 ) -> VectorEnv:
     """The environments for training, or with `--eval` a single one.
 
     `structured` observations keep their parts: `envs.obs[name]` is a uint8 image or a flat vector.
+    So do those of `pixels`, which may also be remote. PixelEnvs reads both kinds.
     With `critic`, an observation's group of that name is read too, as `envs.critic_obs`.
     A script that shares its gradients asks for the environments to be shared out `among_ranks`.
     """
@@ -130,14 +132,14 @@ def make_envs(
             for name in ("env_wrappers", "physics", "eval_every"):
                 unset = getattr(args, name) == getattr(ControlFlags(), name)
                 require(unset, f"{flag(name)} needs the environment here, not --env remote.")
-        envs = remote_envs(args, 1 if args.eval else chunk_length(args))
+        envs = remote_envs(args, 1 if args.eval else chunk_length(args), pixels)
     else:
-        envs = local_envs(args, structured, critic)
+        envs = local_envs(args, structured or pixels, critic)
     if continuous and envs.discrete:
         envs.close()
         raise UserError(
             f"{envs.name} has a Discrete action space, and this policy needs a Box.\n"
-            "Use ppo_mujoco.py."
+            f"Use {'ppo_pixels' if pixels else 'ppo_mujoco'}.py."
         )
     if envs.discrete and not (args.eval or args.resume):
         flags.warn_if_changed(args, "init_std", "on discrete actions")
@@ -341,7 +343,7 @@ def refuse_images(name: str, observe: ObservationMap) -> None:
         require(
             math.prod(space.shape) <= MOST_FLAT_PIXELS or space.high.max() < 255,  # a board
             f"{name} shows images of shape {space.shape}, and this script learns from states. "
-            "Use algos/ppo_pixels.py.\n"
+            "Use algos/ppo_pixels.py, or for a clone algos/dppo_pixels.py.\n"
             "To flatten them all the same: --env-wrappers gymnasium.wrappers:FlattenObservation",
         )
 
@@ -366,7 +368,8 @@ def choose_route(args: ControlFlags, first: Any) -> Simulator:
     recipe, copies = first.recipe, first.envs
     reads_groups = args.all_groups and "critic" in first.observe.sizes  # a Robot keeps them apart
     fast: Simulator | str = "the fast path is off"  # or why there is none
-    if args.fast_path and not (recipe.structured or reads_groups):
+    is_structured = getattr(first.task, "batch_has_images", False)  # any other batch is flat
+    if args.fast_path and recipe.structured == is_structured and not reads_groups:
         warp = {"warp": choose_device(args.device)} if args.physics == "warp" else {}
         fast = batched_version(copies[0], count, workers, info_keys=first.info_keys, **warp)
     if not isinstance(fast, str):

@@ -1,23 +1,32 @@
-"""What ppo_pixels.py steps: environments that show stacks of frames, and a rollout's frames."""
+"""What a script with cameras steps: environments that show images, and a rollout's frames."""
 
-import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
-from shared.errors import require
+from shared.errors import require, say
 from shared.flags import Adjustable, Count, is_remote
 from shared.make_envs import ControlFlags, make_envs, require_room
-from shared.simulators.gym_envs import find_env_id
-from shared.simulators.spaces import channels_first, is_image, leaves, name_of, where
-from shared.vector_env import VectorEnv
+from shared.pretrained import known_interface
+from shared.run import Run, RunPart
+from shared.simulators.spaces import as_seen, leaves, name_of, where
 
 Observation = dict[str, Tensor]  # "state", [N, S], and each image's stack, [N, K x C, H, W]
+
+
+@dataclass(kw_only=True)
+class CameraFlags:
+    """Cameras."""
+
+    threads: Adjustable[Count | None] = None
+    image_size: Count = 128
+    """An image with a longer side is shrunk by a whole factor, until none is over this."""
+
+    frame_stack, atari, stretch_images = 1, False, False  # flags only in PixelFlags
 
 
 @dataclass(kw_only=True)
@@ -35,12 +44,15 @@ class PixelFlags(ControlFlags):
     threads: Adjustable[Count | None] = None
 
     minibatch_size = 1  # not a flag here: the script declares it, and plumbing reads it too
+    image_size = None  # a flag only in CameraFlags
 
 
 def preprocessed(args: PixelFlags) -> PixelFlags:
     """A copy with Atari's preprocessing, where that applies. envpool does its own."""
     if not args.atari or is_remote(args.env) or args.env.startswith("envpool:"):
         return args
+    from shared.simulators.gym_envs import find_env_id, gym  # a client's trainer needs none
+
     if not str(gym.spec(find_env_id(args.env)).entry_point).startswith("ale_py"):
         return args
     kwargs = {"frameskip": 1} | args.env_kwargs  # the wrapper skips instead
@@ -48,30 +60,48 @@ def preprocessed(args: PixelFlags) -> PixelFlags:
     return replace(args, env_kwargs=kwargs, env_wrappers=wrappers)
 
 
-class PixelEnvs(AbstractContextManager):
-    """A VectorEnv whose `obs` and `next_obs` are Observations. A new episode repeats its frame."""
+class PixelEnvs(RunPart, AbstractContextManager):
+    """A VectorEnv whose `obs` and `next_obs` are Observations. A new episode repeats its frame.
+
+    A stored policy is shown the cameras and states that it knows, in its order, and no others.
+    `fresh` marks the rows of `obs` that are not the last step's `next_obs`.
+    """
 
     def __init__(
-        self, args: PixelFlags, device: torch.device, inner: VectorEnv | None = None
+        self, args: Any, device: torch.device, inner: Any = None, continuous: bool = False
     ) -> None:
-        require(not args.save_demos, "Demonstrations hold states, so --save-demos takes no images.")
+        require(not args.save_demos, "--save-demos records states, and takes no images.")
         self.args, self.device, self.stack = args, device, args.frame_stack
-        self.inner = inner or make_envs(preprocessed(args), structured=True)
-        parts = {name_of(path): x for path, x in leaves(self.inner.observation_space)}
-        self.images = [name for name, space in parts.items() if is_image(space)]
-        tops = {name: max(1, int(np.max(parts[name].high))) for name in self.images}
-        self.gains = {name: 255 // top if args.stretch_images else 1 for name, top in tops.items()}
+        self.image_size, self.is_remote = args.image_size, is_remote(args.env)
+        local = isinstance(args, PixelFlags)  # losing a client would break its stacks of frames
+        self.inner: Any = inner or make_envs(preprocessed(args), continuous, local, pixels=True)
         try:
-            require(self.images, f"{args.env} shows no uint8 image. Use algos/ppo_mujoco.py.")
-            self.check_memory(sum(math.prod(parts[name].shape) for name in self.images))
+            self.choose_parts()
+            self.start_stacks()
+            self.shapes = {name: tuple(values.shape[1:]) for name, values in self.obs.items()}
+            self.check_memory(sum(x[0].numel() for x in self.obs.values()) // self.stack)
         except BaseException:
             self.inner.close()
             raise
-        self.start_stacks()
-        self.shapes = {name: tuple(values.shape[1:]) for name, values in self.obs.items()}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
+
+    def choose_parts(self) -> None:
+        own = self.inner.interface
+        if self.is_remote:
+            sent = {k: x for k, x in self.inner.seen.items() if k.startswith("images/")}
+            own = replace(own, cameras={k.partition("/")[2]: x.shape[1:] for k, x in sent.items()})
+        require(own.cameras, f"{self.name} shows no uint8 image. Use a script that takes states.")
+        self.inner.interface = chosen = own.seen_by(known_interface(self.args))
+        self.images, self.states = list(chosen.cameras), list(chosen.observation)
+        self.columns = own.columns(chosen) if chosen.observation else []  # of a client's states
+        if left := [x for x in own.cameras | own.observation if x not in self.images + self.states]:
+            say(f"Left out of the observation, as in cloning: {', '.join(left)}")
+        self.gains = dict.fromkeys(self.images, 1)
+        for path, space in leaves(self.observation_space) if self.args.stretch_images else ():
+            if name_of(path) in self.gains:
+                self.gains[name_of(path)] = 255 // max(1, int(np.max(space.high)))
 
     def scoring_copy(self) -> Self:
         return type(self)(self.args, self.device, self.inner.scoring_copy())
@@ -84,40 +114,61 @@ class PixelEnvs(AbstractContextManager):
             remedy = "Lower --num-envs, --num-steps, --minibatch-size or --frame-stack."
             require_room(frames + floats, "A rollout's frames and a minibatch", remedy, self.device)
 
-    def latest(self, obs: Any) -> tuple[Observation, Tensor]:
-        """One frame of each image, and all other parts joined as the state."""
-        parts = {name: torch.as_tensor(part, device=self.device) for name, part in obs.items()}
-        frames = {f"images/{name}": channels_first(parts.pop(name)) for name in self.images}
-        for name in (name for name in self.images if self.gains[name] > 1):
-            frames[f"images/{name}"] = frames[f"images/{name}"] * self.gains[name]
-        nothing = torch.zeros(self.inner.num_envs, 0, device=self.device)
-        return frames, torch.cat([nothing, *parts.values()], dim=1)
+    def parts(self, reached: Any = None) -> tuple[Observation, Tensor]:
+        """The images and the state, of what to act on or else of what a step has `reached`."""
+        if self.is_remote:
+            shown = self.inner.seen if reached is None else self.inner.reached
+            images = {name: shown[f"images/{name}"] for name in self.images}
+            states = [shown["obs"] if self.columns is None else shown["obs"][:, self.columns]]
+        else:
+            shown = self.simulator.drawn(self.inner.obs if reached is None else reached)
+            images = {name: shown[name] for name in self.images}
+            states = [torch.zeros(self.num_envs, 0), *(shown[name] for name in self.states)]
+        state = torch.cat([torch.as_tensor(x, device=self.device) for x in states], dim=1)
+        return {name: torch.as_tensor(x, device=self.device) for name, x in images.items()}, state
 
-    def first_stacks(self) -> Observation:
-        """What the policy would see if every episode began now."""
-        frames, state = self.latest(self.inner.obs)
-        return {name: x.repeat(1, self.stack, 1, 1) for name, x in frames.items()} | {
-            "state": state
-        }
+    def stacks(self, reached: Any = None) -> Observation:
+        """What the policy sees after a step has `reached` that, or if every episode began now."""
+        (images, state), stacks = self.parts(reached), {}
+        for name, image in images.items():
+            frame, key = as_seen(image, self.image_size), f"images/{name}"
+            frame = frame * self.gains[name] if self.gains[name] > 1 else frame
+            if self.stack == 1:
+                stacks[key] = frame
+            elif reached is None:
+                stacks[key] = frame.repeat(1, self.stack, 1, 1)
+            else:  # it pushes the oldest out
+                stacks[key] = torch.cat([self.obs[key][:, frame.shape[1] :], frame], dim=1)
+        return stacks | {"state": state}
 
     def start_stacks(self) -> None:
         self.fresh = torch.ones(self.inner.num_envs, dtype=torch.bool, device=self.device)
-        self.obs = self.first_stacks()
+        self.obs = self.stacks()
 
     def step(self, actions: Any) -> dict[str, Any]:
-        step = self.inner.step(actions)
-        frames, state = self.latest(step["next_obs"])
-        for name, frame in frames.items():  # it pushes the oldest out of the stack
-            frames[name] = torch.cat([self.obs[name][:, frame.shape[1] :], frame], dim=1)
-        self.obs = step["next_obs"] = frames | {"state": state}
+        return self.with_images(self.inner.step(actions))
 
+    def step_chunk(self, chunks: Any) -> dict[str, Any]:
+        """As VectorEnv.step_chunk. Only the images at the chunk's end are seen."""
+        return self.with_images(self.inner.step_chunk(chunks))
+
+    def with_images(self, step: dict[str, Any]) -> dict[str, Any]:
+        self.obs = step["next_obs"] = self.stacks(step["next_obs"])
         fresh = step["terminated"] | step["truncated"]
-        if "valid" in step:  # a filler step was a reset
-            fresh = fresh | ~step["valid"]
+        if "valid" in step:  # a filler step was a reset, and a client may have been replaced
+            fresh = fresh | ~step["valid"] | self.inner.first
         self.fresh = torch.as_tensor(fresh, device=self.device)
         if not self.fresh.is_cpu or self.fresh.any():  # asking a GPU would make us wait for it
-            self.obs = where(self.fresh, self.first_stacks(), self.obs)
+            first = self.stacks()
+            self.obs = first if self.stack == 1 else where(self.fresh, first, self.obs)
         return step
+
+    def attach(self, run: Run) -> None:
+        if self.is_remote:
+            self.inner.attach(run)
+
+    def end_iteration(self) -> dict[str, int]:
+        return self.inner.end_iteration() if self.is_remote else {}
 
     def restart(self) -> None:
         self.inner.restart()

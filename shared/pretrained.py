@@ -1,5 +1,6 @@
 """`--init-from`: the settings and weights that a run takes from another, usually from a clone."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from shared.flags import Whole, flag, is_remote
 from shared.normalizers import ObservationNormalizer
 from shared.simulators.spaces import Interface
 from shared.storage.checkpoints import CHECKPOINT, load_checkpoint
-from shared.storage.resuming import Config, check_types, open_config
+from shared.storage.resuming import Config, check_types, open_config, peek
 from shared.vector_env import VectorEnv
 
 # The flags that shape a policy's weights, each with its value in a script that lacks it.
@@ -44,7 +45,7 @@ def inherited_defaults(args: FinetuneFlags) -> Config:
     source = SHAPE | source | {"policy": policy_kind(source), "env": source["env"] or ""}
     # A Gaussian has no sampler to hand down. Where a script needs one, load_pretrained refuses it.
     sampler = ("init_std",) if source["policy"] == "gaussian" else SAMPLER
-    names = {*SHAPE, *sampler, "env", "env_kwargs", "env_wrappers", "all_groups"}
+    names = {*SHAPE, *sampler, "env", "env_kwargs", "env_wrappers", "all_groups", "image_size"}
     names &= vars(args).keys()
     defaults = args.finetune_defaults | {name: source[name] for name in names if name in source}
     replan = vars(args).get("replan") or source.get("replan") or source["horizon"]
@@ -55,6 +56,14 @@ def inherited_defaults(args: FinetuneFlags) -> Config:
     return defaults
 
 
+def known_interface(args: Any) -> Interface:
+    """That of the policy which this command will load, if any. It is checked once it is loaded."""
+    own = args.run_dir if args.resume or args.eval else None
+    folders = filter(None, (own, getattr(args, "init_from", None)))
+    parts = (peek(folder, part) for folder in folders for part in ("envs", "demos"))
+    return Interface.stored(next(filter(None, parts), {}))
+
+
 def hand_over(config: Config, state: dict[str, Any], envs: VectorEnv, same_task: bool) -> None:
     """Hold the environments to the interface in a checkpoint's `state`."""
     learned = Interface.stored(state.get("envs", state.get("demos", {})))
@@ -62,12 +71,13 @@ def hand_over(config: Config, state: dict[str, Any], envs: VectorEnv, same_task:
     if not same_task:
         remedy += " Only a gymnasium.RewardWrapper may differ."
     if not config["env"] or ("demos" in config and is_remote(config["env"])):
-        learned.actions = f"{envs.action_size} in [-1, 1]"  # it was cloned without any bounds
         remedy = "Clone it again with this --env, or run it where it was recorded."
+        if not learned.action_range:
+            learned.actions = f"{envs.action_size} in [-1, 1]"  # it was cloned without any bounds
     envs.adopt(learned, remedy, same_task)
 
 
-def load_pretrained(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> None:
+def load_pretrained(args: FinetuneFlags, envs: Any, agent: nn.Module) -> None:
     """With --init-from, copy in the policy and its observation statistics, but not the critic."""
     folder, own = args.init_from, SHAPE | vars(args)
     if not folder:
@@ -77,17 +87,26 @@ def load_pretrained(args: FinetuneFlags, envs: VectorEnv, agent: nn.Module) -> N
     if resumed and load_checkpoint(Path(run), open_config(run)["run_id"])["state"]:
         return  # the run has weights of its own by now, and the source may be gone
     source = SHAPE | open_config(folder, "--init-from")
+    state = load_checkpoint(Path(folder), source["run_id"])["state"]
+    require("agent" in state, f"{folder} has no trained weights yet. Resume it first.")
+    sees = bool(state.get("envs", state.get("demos", {})).get("cameras"))
+    require(
+        sees == bool(envs.interface.cameras),
+        f"{folder} holds a policy {'with' if sees else 'without'} cameras.\n"
+        "dppo_pixels.py fine-tunes a flow or diffusion policy that has them, and only such a one.",
+    )
     theirs, ours = policy_kind(source), policy_kind(own)
     require(
         theirs == ours,
         f"{folder} holds a {theirs} policy, and this run would train a {ours} one.\n"
         f"Fine-tune it with {TRAINERS.get(theirs)}, or clone a {ours} policy.",
     )
-    state = load_checkpoint(Path(folder), source["run_id"])["state"]
-    require("agent" in state, f"{folder} has no trained weights yet. Resume it first.")
     hand_over(source, state, envs, same_task=False)
 
     saved, fixed = state["agent"], list(SHAPE)  # the weights fit no other values of these flags
+    if sees:  # a clone keeps its encoder in the normaliser's place
+        saved = {re.sub(r"^normalizer\.", "encoder.", name): x for name, x in saved.items()}
+        fixed += ["image_size"]
     if any(name.startswith("base.") for name in saved):  # two networks, sharing the steps out
         fixed += ["trained_denoise_steps", "denoise_steps"]
     elif ours == "diffusion":  # it knows only the noise levels of its own schedule

@@ -48,6 +48,10 @@ class Simulator:
         """Those that are `paused` stand still: their reward is 0, and they do not end."""
         raise NotImplementedError
 
+    def drawn(self, obs: Any) -> Any:
+        """With its images. Steps may give something cheaper instead, as most are never seen."""
+        return obs
+
     def between_rollouts(self, progress: float | None) -> None:
         """Told the share of the training that is done, or None if it serves a score."""
 
@@ -371,6 +375,23 @@ class VectorEnv(AbstractContextManager):
             self.order, self.obs = order, self.obs[:, order]
             self.critic_obs = self.critic_obs if self.privileged else self.obs
             self.interface = replace(self.interface, observation=learned.observation)
+        if learned.action_range:
+            self.take_range(learned.action_range)
+
+    def take_range(self, ends: list[list[float]]) -> None:
+        """A clone that met no environment scales its actions by the range of its data."""
+        space, (low, high) = self.action_map, np.array(ends)
+        fits = not space.discrete and space.size == len(low)
+        require(fits, f"The policy's actions are {len(low)} numbers, and {self.name}'s are not.")
+        slack = 1e-3 * (high - low)
+        require(
+            (space.low <= low + slack).all() and (high - slack <= space.high).all(),
+            f"The policy's demonstrations had actions past the bounds of {self.name}.\n"
+            "If their units are the same, clone them again with this --env.",
+        )
+        self.action_map = space.narrowed(low, high)
+        self.mapping = self.action_map.to(self.device) if self.device else self.action_map
+        self.interface = replace(self.interface, action_range=ends)
 
     def close(self) -> None:
         self.simulator.close()

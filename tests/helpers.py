@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -149,3 +150,8 @@ class HostReads(TorchFunctionMode):
 
 def last_json(text):
     return json.loads(text.splitlines()[-1])
+
+
+def sizes(obs_size, action_size):
+    """What clone.make_agent reads of an environment with a Box for its actions."""
+    return SimpleNamespace(obs_size=obs_size, action_size=action_size, discrete=False)

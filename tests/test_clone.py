@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, last_json, rows, run_main, same_weights
+from helpers import checkpoint, last_json, rows, run_main, same_weights, sizes
 from torch.testing import assert_close
 
 from algos import clone, dppo, fpo
@@ -35,7 +35,7 @@ def brief_clone(policy, *flags):
 
 @pytest.mark.parametrize("policy", ["flow", "diffusion"])
 def test_an_oracle_has_no_loss(policy):
-    agent = clone.make_agent(1, 2, False, clone.Args(policy=policy, horizon=3))
+    agent = clone.make_agent(sizes(1, 2), clone.Args(policy=policy, horizon=3), cameras=False)
     action = torch.randn(50, 3, 2)
     agent.actor.forward = lambda obs, x, t: (x - action) / t[:, None, None]
     loss = getattr(clone, f"{policy}_loss")
@@ -197,6 +197,6 @@ def test_a_feature_that_the_demonstrations_never_vary_is_harmless():
     obs[:, 1] = 0.8
     source = demos(obs, obs[:, :1])
     run_main(clone, *source, "--env", "Pendulum", "--total-steps", 1, "--run-dir", "clone")
-    agent = clone.make_agent(3, 1, False, clone.Args())
+    agent = clone.make_agent(sizes(3, 1), clone.Args(), cameras=False)
     agent.load_state_dict(checkpoint("clone")["state"]["agent"])
     assert agent.normalizer(torch.tensor([0, 0.801, 0]))[1].item() == pytest.approx(1e-3, abs=1e-6)

@@ -291,7 +291,7 @@ def test_minaris_own_reward_wrappers_are_not_needed():
     assert load().env == "Pendulum-v1"
 
 
-def test_a_minari_sets_images_are_refused_and_its_keys_keep_their_names():
+def test_a_minari_sets_images_are_cameras_and_its_keys_keep_their_names():
     def add_image(obs):
         return {"joint_index_1": obs, "camera": np.zeros((32, 32, 3), np.uint8)}
 
@@ -301,8 +301,7 @@ def test_a_minari_sets_images_are_refused_and_its_keys_keep_their_names():
         "camera": gym.spaces.Box(0, 255, (32, 32, 3), "u1"),
     }
     collect(wrappers.TransformObservation(env, add_image, gym.spaces.Dict(parts)))
-    with pytest.raises(UserError, match=r"camera holds images.*--obs-keys"):
-        read_demos("set-v0", None, [])
+    assert read_demos("set-v0", None, []).interface.cameras == {"camera": [32, 32, 3]}
     seen = read_demos("set-v0", None, ["joint_index_1"]).interface.observation
     assert seen == {"joint_index_1": 3}
 

@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 from algos import ppo_mujoco, ppo_pixels
 from shared.errors import UserError
-from shared.pixels import PixelEnvs, channels_first
+from shared.pixels import PixelEnvs
+from shared.simulators.spaces import channels_first
 
 CPU = torch.device("cpu")
 SIZES = ["--num-envs", 4, "--num-steps", 16, "--minibatch-size", 32, "--hidden-size", 32]

@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import camera_envs
 import pytest
 import torch
 from helpers import ROOT, load_language, rows, run_main
@@ -12,7 +13,7 @@ from pretend_gpu import GPU, PretendGpu, on_gpu
 from small_runs import FLAGS, RECORDED, run
 from user_envs import Worlds
 
-from algos import grpo_llm, ppo_mujoco
+from algos import clone, grpo_llm, ppo_mujoco
 from shared import hardware
 from shared.errors import UserError
 from shared.language.episodes import Episode, Segment
@@ -22,6 +23,7 @@ from shared.language.policy import Policy
 SIZES = "--num-envs 2 --num-steps 8 --minibatch-size 8 --total-steps 32 --eval-episodes 1"
 SIBLING = "--num-envs 4 --num-steps 4 --total-steps 32 --eval-episodes 1"
 LANGUAGE = "--env toy_tasks:Chatter --iterations 2 --prompts 2 --group-size 2 --eval-episodes 2"
+CLONE = "--hidden-size 8 --minibatch-size 8 --total-steps 100 --eval-episodes 1 --threads 1"
 CASES = FLAGS | {
     "ppo_mujoco masked": f"--env user_envs:Cards --eval-every 1 {SIZES}",
     "ppo_mujoco soap": f"--optimizer soap {SIZES}",
@@ -29,6 +31,8 @@ CASES = FLAGS | {
     "ppo_asymmetric": f"--env robots:Busy --eval-every 1 {SIBLING}",
     "ppo_recurrent": f"--env user_envs:Cards --eval-every 1 {SIBLING}",
     "ppo_pixels": f"--env Dots --hidden-size 8 {SIZES}",
+    "clone cameras": f"--demos beacon.hdf5 --env camera_envs:Beacon {CLONE} --holdout 0.3",
+    "dppo_pixels": f"--init-from clone --critic-warmup 1 --encoder-lr 1e-4 {SIZES}",
     "grpo_llm bf16 images": f"--model vision --precision bf16 --env-kwargs images=true {LANGUAGE}",
     "ppo_llm": f"--model qwen2 --kl-coef 0.1 --activation-checkpointing {LANGUAGE}",
     "distill_llm": f"--model qwen2 --teacher qwen2 --reward-coef 1 {LANGUAGE}",
@@ -59,6 +63,9 @@ def test_every_script_has_a_case():
 @pytest.mark.parametrize("case", CASES)
 def test_train_resume_and_evaluate(case, gpu, capsys):
     script = importlib.import_module(f"algos.{case.split()[0]}")
+    if case in ("clone cameras", "dppo_pixels"):
+        camera_envs.write_hdf5("beacon.hdf5")
+        run(clone, *CASES["clone cameras"].split(), "--total-steps", 1, "--run-dir", "clone")
     run(script, *CASES[case].split(), "--run-dir", "run")
     config, before = json.loads(Path("run/config.json").read_text()), len(rows("run"))
     length = "iterations" if "llm" in case else "total_steps"

@@ -8,16 +8,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, last_json, rows, run_main, same_weights
+from helpers import background, checkpoint, free_port, last_json, rows, run_main, same_weights
 
-from algos import clone, dppo
-from envs import pusht
+from algos import clone, dppo, dppo_pixels
+from envs import client, pusht
+from shared.demos import Demonstrations
 from shared.errors import UserError
 from shared.formats.demo_files import read_demos
 
 gym_pusht = pytest.importorskip("gym_pusht", reason="needs the pusht extra")
 zarr = pytest.importorskip("zarr", reason="needs the pusht extra")
-from envs.pusht_batch import PushTBatch, coverage  # noqa: E402
+from envs.pusht_batch import PixelBatch, PushTBatch, coverage  # noqa: E402
 
 
 def shove(obs, rng):
@@ -39,7 +40,7 @@ def test_whole_episodes_of_the_batch_are_gym_pushts():
     for t in range(420):
         np.testing.assert_allclose(batch.state, states, atol=1e-6)
         actions, paused = shove(obs, rng), np.arange(3) == (t % 7 == 0) - 1
-        targets = pusht.targets(batch.state, actions)
+        targets = batch.targets(actions)
         step = batch.step(actions, paused)
         for i in np.flatnonzero(~paused):
             states[i], score, terminated, truncated, info = singles[i].step(targets[i])
@@ -64,7 +65,7 @@ def test_coverage_near_the_goal_and_what_it_pays():
         assert ours == pytest.approx(
             world._get_coverage(), abs=1e-4 if (state == goal).all() else 1e-7
         )
-    paid = pusht.reward_for(np.array([0, 0.5, 0.9, 0.95, 0.951, 1]))
+    paid = pusht.rules.reward_for(np.array([0, 0.5, 0.9, 0.95, 0.951, 1]))
     assert (
         paid[0] == -1 and (np.diff(paid[:5]) > 0).all() and paid[3] <= 1e-9 and paid[4] == paid[5]
     )
@@ -79,7 +80,7 @@ def record(path, version=2):
             action = shove(obs, rng) / 2
             (
                 ours.append([*obs, *action]),
-                theirs.append([*env.state[0], *pusht.targets(env.state, action[None])[0]]),
+                theirs.append([*env.state[0], *env.target(action)]),
             )
             obs = env.step(action)[0]
     top = zarr.open_group(path, mode="w", zarr_format=version)
@@ -196,3 +197,59 @@ def test_a_robomimic_mask_and_version():
     for mask, message in [("valid", "has no 'valid'. It has: odd, train"), ("odd", "no 'demo_7'")]:
         with pytest.raises(UserError, match=message):
             run_main(clone, "--demos", "a.hdf5", "--mask", mask)
+
+
+# ---- From pixels ----
+
+
+def test_the_batch_shows_and_does_what_gym_pusht_does():
+    batch, single, rng = PixelBatch(1, 300, []), pusht.PushTPixels(), np.random.default_rng(0)
+    ours, theirs, unlike = batch.reset([5]), single.reset(seed=5)[0], []
+    for _ in range(320):
+        shown = batch.drawn(ours)
+        assert theirs in single.observation_space and shown.keys() == {"pixels", "pusher"}
+        np.testing.assert_allclose(shown["pusher"][0], theirs["pusher"], atol=1e-6)
+        unlike.append((shown["pixels"][0] != theirs["pixels"]).any(-1).sum())
+        way = batch.state[0, 2:4] - batch.state[0, :2]
+        action = np.clip(way / 300 + rng.normal(0, 0.3, 2), -1, 1)
+        step = batch.step(action[None], np.zeros(1, bool))
+        ours, (theirs, reward, *ends, _) = step.obs, single.step(action)
+        assert step.reward[0] == pytest.approx(reward, abs=1e-5) and any(ends) == step.truncated[0]
+        theirs = single.reset()[0] if any(ends) else theirs
+    assert np.median(unlike) == 0 and max(unlike) < 9  # of 9,216: its marks on contacts
+
+
+def test_a_pixel_action_takes_nothing_from_the_block():
+    batch = PixelBatch(4, 300, [])
+    batch.reset([0, 1, 2, 3])
+    moves = batch.targets(np.tile([0.3, 0], (4, 1))) - batch.state[:, :2]
+    np.testing.assert_allclose(moves, [[15 * np.sinh(0.99), 0]] * 4)
+
+
+def test_demonstrations_are_drawn_as_the_task_showed_them_and_replay_in_it():
+    record("a.zarr")
+    args = clone.Args(demos="a.zarr", env="PushTPixels", holdout=0)
+    demos, env = Demonstrations(args, torch.device("cpu")), pusht.PushTPixels()
+    images = demos.cameras["images/pixels"][list(range(80))].movedim(1, -1).numpy()
+    for row, image in enumerate(images):
+        if row % 20 == 0:
+            obs = env.reset(seed=row // 20)[0]
+        np.testing.assert_allclose(demos.columns["raw_obs"][row], obs["pusher"], atol=1e-2)
+        assert (image != obs["pixels"]).any(-1).sum() < 10
+        obs = env.step(demos.columns["action"][row, 0].numpy())[0]
+
+
+def test_the_pixel_recipe_trains_the_same_weights_here_and_through_a_client(capsys):
+    record("a.zarr")
+    flags = "--demos a.zarr --env PushTPixels --horizon 8 --replan 4 --minibatch-size 8"
+    run_main(clone, *flags.split(), "--total-steps", 2, "--threads", 1, "--run-dir", "clone")
+    flags = "--init-from clone --num-envs 2 --num-steps 40 --minibatch-size 40 --critic-warmup 1"
+    flags, port = [*flags.split(), "--total-steps", 640], free_port()
+    run_main(dppo_pixels, *flags, "--run-dir", "here")
+    assert "batched Push-T" in capsys.readouterr().out and rows("here")[-1]["charts/episodes"] == 2
+    serving = background(client.main, client.Args("PushTPixels", port=port, num_envs=2, wait=1))
+    run_main(dppo_pixels, *flags, "--env", "remote", "--port", port, "--run-dir", "there")
+    serving.result(60)
+    assert same_weights("here", "there")
+    run_main(dppo_pixels, "--eval", "--no-greedy", "--eval-episodes", 1, "--run-dir", "here")
+    assert last_json(capsys.readouterr().out)["episodic_length"] == 300

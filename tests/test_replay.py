@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import checkpoint, run_main, same_weights, untimed
+from helpers import checkpoint, run_main, same_weights, sizes, untimed
 from torch.testing import assert_close
 
 from algos import clone
@@ -117,7 +117,7 @@ def test_fine_tuning_takes_the_layer_norms_of_its_source():
     assert ours.keys() == theirs.keys() and ours["actor.1.bias"].equal(theirs["actor.1.bias"])
     with pytest.raises(UserError, match="needs --layer-norm, in"):
         run_main(ppo, *tune, "--no-layer-norm")
-    cloned = clone.make_agent(3, 2, False, clone.Args(policy="gaussian", horizon=1))
+    cloned = clone.make_agent(sizes(3, 2), clone.Args(policy="gaussian"), cameras=False)
     assert not any(isinstance(x, torch.nn.LayerNorm) for x in cloned.modules())
 
 

@@ -1,19 +1,23 @@
-"""Reading and writing demonstration files. docs/demonstrations.md has the four layouts."""
+"""Reading and writing demonstration files. docs/demonstrations.md has the five layouts."""
 
+import io
+import itertools
 import json
 import math
 import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from shared.errors import UserError, describe, import_extra, require, say, writing
+from shared.formats import lerobot
 from shared.simulators import spaces
 from shared.simulators.spaces import MALFORMED, ActionMap, Interface
 from shared.storage.files import atomic_write, check_output
@@ -26,7 +30,28 @@ ARM_KEYS = ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos")
 ROBOSUITE_TYPE, GYM_TYPE = 1, 2  # in robomimic's env_args
 ZARR_MARKS = (".zgroup", "zarr.json")  # versions 2 and 3
 MINARI_FILE = "main_data.hdf5"
-DAMAGE = *MALFORMED, OSError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error
+DAMAGE: Any = (
+    *MALFORMED,
+    OSError,
+    EOFError,
+    RuntimeError,
+    MemoryError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+DAMAGE += LookupError, ArithmeticError, Image.DecompressionBombError
+BLOCK_NUMBERS = 2**22  # of images, read at once
+
+
+@dataclass
+class Camera:
+    """Images that are read only as `blocks` is, so that they need not fit in memory."""
+
+    shape: tuple[int, ...]  # [steps, ...]
+    blocks: Iterable[np.ndarray]  # bytes, some steps at a time
+
+
+Parts = dict[str, np.ndarray | Camera]  # of an observation, by name
 
 
 @dataclass
@@ -39,6 +64,7 @@ class Demos:
     env: str | None = None
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     interface: Interface = field(default_factory=Interface)
+    cameras: dict[str, Camera] = field(default_factory=dict)
 
 
 def read_demos(
@@ -48,14 +74,19 @@ def read_demos(
     env_keys: Sequence[str] = (),
     mask: str | None = None,
     free_bytes: float = math.inf,
+    files: ExitStack | None = None,
 ) -> Demos:
-    """The format is told from the content, whatever the file is called."""
+    """The format is told from the content. The cameras can be read until `files` is closed."""
     path = Path(name)
+    if not path.exists() and lerobot.is_hub_name(name):
+        path = lerobot.download(name)
     require(path.exists(), f"--demos {path} is not a file or a folder.")
-    reader = Reader(path, obs_keys, env_keys, limit=free_bytes / BYTES_PER_NUMBER)
+    renamed = {key.partition("=")[0]: key.rpartition("=")[2] for key in obs_keys}
+    require(len(renamed) == len(obs_keys), "--obs-keys has a name twice.")
     places = (path / "data" / MINARI_FILE, path / MINARI_FILE, path)
     minari = next((x for x in places if x.name == MINARI_FILE and x.is_file()), None)
-    try:
+    with reading(path), ExitStack() as own:
+        reader = Reader(path, renamed, env_keys, free_bytes / BYTES_PER_NUMBER, files or own)
         zipped, zarr = zipfile.is_zipfile(path), zarr_root(path)
         is_npz, is_robomimic = zipped and zarr is None, not (minari or zipped or path.is_dir())
         require(is_npz or not normalization, f"--normalization is for npz files, unlike {path}.")
@@ -66,9 +97,18 @@ def read_demos(
             return reader.zarr(zarr)
         if is_npz:
             return reader.npz(normalization)
-        require(is_robomimic, f"--demos {path} is not a file, a zarr or a Minari dataset in HDF5.")
+        if (path / lerobot.INFO).is_file():
+            return reader.lerobot()
+        kinds = "a zarr, a LeRobot data set or a Minari dataset in HDF5"
+        require(is_robomimic, f"--demos {path} is not a file, {kinds}.")
         require(path.suffix.lower() not in (".npz", ".zip"), f"{path} is damaged, or no archive.")
         return reader.robomimic(mask)
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    try:
+        yield
     except DAMAGE as error:
         raise UserError(f"Cannot read {path} as demonstrations ({describe(error)}).") from error
 
@@ -76,9 +116,10 @@ def read_demos(
 @dataclass
 class Reader:
     path: Path
-    obs_keys: Sequence[str]
+    obs_keys: dict[str, str]  # the file's key for each of the policy's names
     env_keys: Sequence[str]  # the parts of the environment's observation
     limit: float  # on the numbers that it reads
+    files: ExitStack
     numbers: int = 0  # so far
 
     # ---- Arrays ----
@@ -110,6 +151,17 @@ class Reader:
         require(finite.all(), f"{where} has a NaN or infinity in row {finite.argmin()}.")
         return rows
 
+    def part(self, group: Any, key: str, where: object, most_axes: int = 2) -> np.ndarray | Camera:
+        """Of an observation: a camera, or else a table."""
+        array, place = entry(group, key, where), f"{where}/{key}"
+        if not is_picture(getattr(array, "shape", ())[1:], getattr(array, "dtype", None)):
+            return self.table(group, key, where, most_axes)
+        require(array.dtype.kind in "fiu" and all(array.shape), f"{place} holds no images.")
+        size, least = math.prod(array.shape[1:]), (array.chunks or [1])[0]
+        self.check_room(size * least * array.dtype.itemsize // 8, f"a chunk of {place}")
+        self.check_stored(array, place)
+        return Camera(array.shape, in_blocks(array, least * max(1, BLOCK_NUMBERS // size // least)))
+
     def check_stored(self, array: Any, where: str) -> None:
         """HDF5 and zarr both read zeros where a chunk is missing, and say nothing."""
         chunks = getattr(array, "shards", None) or array.chunks or array.shape
@@ -128,26 +180,30 @@ class Reader:
                 "If those rows really are all 0, write it with write_empty_chunks.",
             )
 
-    def keys_in(self, group: Any, *usual: Sequence[str]) -> Sequence[str]:
+    def keys_in(self, group: Any, *usual: Sequence[str]) -> dict[str, str]:
         """--obs-keys, or else the environment's or the first of the `usual` that it has all of."""
         found = (keys for keys in (self.env_keys, *usual) if keys and all(k in group for k in keys))
-        return self.obs_keys or next(found, ())
+        return self.obs_keys or {key: key for key in next(found, ())}
+
+    def mention_cameras(self, group: Any, keys: dict[str, str]) -> None:
+        others = [x for x in group if x not in keys.values() and getattr(group[x], "ndim", 0) == 4]
+        if others and not self.obs_keys:
+            say(f"Left out, unless --obs-keys names them: the images in {', '.join(others)}")
 
     # ---- Formats ----
 
     def zarr(self, root: str) -> Demos:
         zarr, path, store = import_extra("zarr", "zarr"), self.path, self.path
-        with ExitStack() as stack:
-            if path.is_file():
-                members = stack.enter_context(zipfile.ZipFile(path)).infolist()
-                self.check_room(max(x.file_size for x in members) // 8, f"a chunk of {path}")
-                store = stack.enter_context(zarr.storage.ZipStore(path, mode="r"))
-            top = zarr.open_group(store, mode="r", path=root)
-            data, where = entry(top, "data", path), f"{path}: data"
-            actions = self.table(data, "action", where)
-            keys = self.keys_in(data) or ["state"]
-            parts = {key: self.table(data, key, where, most_axes=3) for key in keys}
-            ends = self.table(entry(top, "meta", path), "episode_ends", f"{path}: meta", 1)
+        if path.is_file():
+            members = self.files.enter_context(zipfile.ZipFile(path)).infolist()
+            self.check_room(max(x.file_size for x in members) // 8, f"a chunk of {path}")
+            store = self.files.enter_context(zarr.storage.ZipStore(path, mode="r"))
+        top = zarr.open_group(store, mode="r", path=root)
+        data, where = entry(top, "data", path), f"{path}: data"
+        actions = self.table(data, "action", where)
+        keys = self.keys_in(data) or {"state": "state"}
+        parts = {name: self.part(data, key, where, most_axes=3) for name, key in keys.items()}
+        ends = self.table(entry(top, "meta", path), "episode_ends", f"{path}: meta", 1)
         lengths = np.diff(ends[:, 0], prepend=0)
         rule = "meta/episode_ends must rise to the number of rows in data/action"
         require(are_lengths(lengths, len(actions)), f"{path}: {rule}.")
@@ -156,47 +212,74 @@ class Reader:
     def robomimic(self, mask: str | None) -> Demos:
         path, episodes = self.path, list[Any]()
         two_arms = [key.replace("robot0", arm) for arm in ("robot0", "robot1") for key in ARM_KEYS]
-        with import_extra("h5py", "hdf5").File(path) as file:
-            data = listed = entry(file, "data", path)
-            if mask:
-                listed = entry(entry(file, "mask", path), mask, f"{path}: mask")
-                self.check_room(listed.nbytes, f"{path}: mask/{mask}")
-                listed = listed[:].astype(str)
-            for name in numbered(listed, "demo", f"{path}: {mask or 'data'}"):
-                where, episode = f"{path}: data/{name}", entry(data, name, f"{path}: data")
-                actions, seen = self.table(episode, "actions", where), entry(episode, "obs", where)
-                require(hasattr(seen, "keys"), f"{where}/obs must be a group of named arrays.")
-                if not episodes:
-                    chosen = self.keys_in(seen, [*two_arms, "object"], [*ARM_KEYS, "object"])
-                    keys = chosen or sorted(k for k in seen if getattr(seen[k], "ndim", 1) < 3)
-                    require(keys, f"{where}/obs holds no vectors, and images cannot be cloned.")
-                parts = {key: self.table(seen, key, f"{where}/obs") for key in keys}
-                episodes.append((where, parts, actions))
-            demos = joined(episodes)
-            demos.interface.has_order = bool(chosen)
-            return with_env_args(demos, data.attrs.get("env_args"))
+        file = self.files.enter_context(import_extra("h5py", "hdf5").File(path))
+        data = listed = entry(file, "data", path)
+        if mask:
+            listed = entry(entry(file, "mask", path), mask, f"{path}: mask")
+            self.check_room(listed.nbytes, f"{path}: mask/{mask}")
+            listed = listed[:].astype(str)
+        for name in numbered(listed, "demo", f"{path}: {mask or 'data'}"):
+            where, episode = f"{path}: data/{name}", entry(data, name, f"{path}: data")
+            actions, seen = self.table(episode, "actions", where), entry(episode, "obs", where)
+            require(hasattr(seen, "keys"), f"{where}/obs must be a group of named arrays.")
+            if not episodes:
+                chosen = self.keys_in(seen, [*two_arms, "object"], [*ARM_KEYS, "object"])
+                keys = chosen or {k: k for k in sorted(seen) if getattr(seen[k], "ndim", 1) < 3}
+                require(keys, f"{where}/obs holds no vectors. Name its images in --obs-keys.")
+                self.mention_cameras(seen, keys)
+            parts = {name: self.part(seen, key, f"{where}/obs") for name, key in keys.items()}
+            episodes.append((where, parts, actions))
+        demos = joined(episodes)
+        demos.interface.has_order = bool(chosen)
+        return with_env_args(demos, data.attrs.get("env_args"))
+
+    def lerobot(self) -> Demos:
+        data, where = lerobot.DataSet(self.path), str(self.path)
+        keys, parts = self.keys_in(data.features) or data.usual_keys(self.env_keys), Parts()
+        require(keys, f"{where} has no observation.state and no camera. Name --obs-keys.")
+        for name, key in keys.items():
+            kind = entry(data.features, key, where)["dtype"]
+            if kind in ("video", "image"):
+                frames = data.frames(key) if kind == "video" else map(decoded, data.files(key))
+                parts[name] = camera_of(frames, data.lengths.sum())
+            else:
+                self.check_room(data.numbers(key), f"{where}/{key}")
+                parts[name] = self.table({key: data.column(key)}, key, where)
+        self.check_room(data.numbers("action"), f"{where}/action")
+        actions = self.table({"action": data.column("action")}, "action", where)
+        return replace(joined([(where, parts, actions)]), lengths=data.lengths)
 
     def minari(self, path: Path) -> Demos:
         metadata, episodes = path.with_name("metadata.json"), []  # since version 0.5
-        with import_extra("h5py", "hdf5").File(path) as file:
-            about = json.loads(metadata.read_bytes()) if metadata.exists() else dict(file.attrs)
-            space = json.loads(about.get("observation_space", "{}"))
-            leaves = dict(minari_leaves(space or {"type": "Box"}, "observations"))
-            # By the names that an environment gives them. Minari's for a Tuple are _index_0 on.
-            named = {re.sub(r"/_index_(\d+)(?=/|$)", r"/\1", x): x for x in leaves}
-            places = {name.partition("/")[2] or "obs": x for name, x in named.items()}
-            places = {key: entry(places, key, path) for key in self.keys_in(places) or places}
-            for key, place in places.items():
-                images = f"{path}: {key} holds images, which cannot be cloned."
-                require(not is_picture(leaves[place]), f"{images} Name the rest in --obs-keys.")
-            for name in numbered(file, "episode", str(path)):
-                where, parts = f"{path}: {name}", {}
-                for key, place in places.items():
-                    # An episode's last observation follows its last action.
-                    rows = self.table(file[name], place, where, most_axes=8)[:-1]
-                    parts[key] = self.encoded(rows, leaves[place], f"{where}/{place}")
-                episodes.append((where, parts, self.table(file[name], "actions", where)))
+        file = self.files.enter_context(import_extra("h5py", "hdf5").File(path))
+        about = json.loads(metadata.read_bytes()) if metadata.exists() else dict(file.attrs)
+        space = json.loads(about.get("observation_space", "{}"))
+        leaves = dict(minari_leaves(space or {"type": "Box"}, "observations"))
+        # By the names that an environment gives them. Minari's for a Tuple are _index_0 on.
+        named = {re.sub(r"/_index_(\d+)(?=/|$)", r"/\1", x): x for x in leaves}
+        places = {name.partition("/")[2] or "obs": x for name, x in named.items()}
+        if keys := self.keys_in(places):
+            places = {name: entry(places, key, path) for name, key in keys.items()}
+        for name in numbered(file, "episode", str(path)):
+            where = f"{path}: {name}"
+            parts = {
+                k: self.minari_part(file[name], x, leaves[x], where) for k, x in places.items()
+            }
+            episodes.append((where, parts, self.table(file[name], "actions", where)))
         return with_minari_specs(joined(episodes), about)
+
+    def minari_part(self, episode: Any, key: str, space: Any, where: str) -> np.ndarray | Camera:
+        """Without the episode's last observation, which follows its last action."""
+        shape = tuple(space.get("shape", ()))
+        is_large = math.prod(shape) >= spaces.MOST_FLAT_PIXELS  # a smaller one may be a board
+        if not (space.get("dtype") == "uint8" and is_large and is_picture(shape, np.uint8)):
+            rows = self.table(episode, key, where, most_axes=8)[:-1]
+            return self.encoded(rows, space, f"{where}/{key}")
+        array = entry(episode, key, where)
+        self.check_stored(array, f"{where}/{key}")
+        frames = (array[row] for row in range(len(array) - 1))
+        # Minari may store each as a JPEG file.
+        return camera_of(frames if array.ndim > 2 else map(decoded, frames), len(array) - 1)
 
     def encoded(self, rows: np.ndarray, space: dict[str, Any], where: str) -> np.ndarray:
         """One-hot, if that space of Minari's is discrete."""
@@ -271,21 +354,64 @@ def numbered(names: Iterable[Any], prefix: str, where: str) -> list[str]:
     return sorted(found, key=lambda name: int(name.rpartition("_")[2]))
 
 
-def joined(episodes: list[tuple[str, dict[str, np.ndarray], np.ndarray]]) -> Demos:
+def joined(episodes: list[tuple[str, Parts, np.ndarray]]) -> Demos:
     """From each episode's place in the file, the parts of its observations, and its actions."""
     _, first_parts, first_actions = episodes[0]
-    widths = {key: x.shape[1] for key, x in (first_parts | {"actions": first_actions}).items()}
+    sizes = {key: x.shape[1:] for key, x in (first_parts | {"actions": first_actions}).items()}
     for where, parts, actions in episodes:
         for key, x in (parts | {"actions": actions}).items():
-            shape = len(actions), widths[key]
+            shape = len(actions), *sizes[key]
             require(x.shape == shape, f"{where} has {key} of shape {x.shape}, not {shape}.")
     say(f"The observation is {', '.join(first_parts)}")
-    return Demos(
-        obs=np.block([list(parts.values()) for _, parts, _ in episodes]),
-        actions=np.vstack([actions for *_, actions in episodes]),
-        lengths=np.array([len(actions) for *_, actions in episodes]),
-        interface=Interface(observation={key: x.shape[1] for key, x in first_parts.items()}),
-    )
+    actions = np.vstack([actions for *_, actions in episodes])
+    lengths = np.array([len(actions) for *_, actions in episodes])
+    demos, columns = Demos(np.zeros(0), actions, lengths), [np.zeros((len(actions), 0))]
+    for key, first in first_parts.items():
+        each: Any = [parts[key] for _, parts, _ in episodes]
+        if isinstance(first, Camera):
+            blocks = itertools.chain(*(x.blocks for x in each))
+            demos.cameras[key] = Camera((len(actions), *sizes[key]), blocks)
+            demos.interface.cameras[key] = list(sizes[key])
+        else:
+            columns.append(np.vstack(each))
+            demos.interface.observation[key] = sizes[key][0]
+    return replace(demos, obs=np.hstack(columns))
+
+
+# ---- Images ----
+
+
+def is_picture(shape: Sequence[int], dtype: Any) -> bool:
+    """Of one step's array. With two axes it is grey, if it is bytes and larger than a board."""
+    is_large = dtype == np.uint8 and math.prod(shape) >= spaces.MOST_FLAT_PIXELS
+    return len(shape) == 3 or (len(shape) in (2, 4) and is_large)
+
+
+def in_blocks(array: Any, rows: int) -> Iterator[np.ndarray]:
+    """Diffusion Policy stores bytes as floats."""
+    for start in range(0, array.shape[0], rows):
+        block = array[start : start + rows]
+        with np.errstate(invalid="ignore"):
+            pixels = block.astype(np.uint8, copy=False)
+        require(
+            pixels is block or (pixels == block).all(),
+            f"The images in {array.name} are not whole numbers from 0 to 255. Store them as uint8.",
+        )
+        yield pixels
+
+
+def decoded(content: Any) -> np.ndarray:
+    image = Image.open(io.BytesIO(content), formats=["PNG", "JPEG"])
+    require(image.mode in ("L", "RGB", "RGBA"), f"An image is {image.mode}, not grey or RGB bytes.")
+    return np.array(image)
+
+
+def camera_of(frames: Iterator[np.ndarray], steps: int) -> Camera:
+    first = next(frames, np.zeros(0))
+    return Camera((int(steps), *first.shape), (x[None] for x in itertools.chain([first], frames)))
+
+
+# ---- Archives ----
 
 
 def zarr_root(path: Path) -> str | None:
@@ -307,8 +433,8 @@ def with_env_args(demos: Demos, text: Any) -> Demos:
     about = json.loads(text or "{}")
     kind = about.get("type", about.get("env_type"))
     own = Interface.stored(about.get("interface", {}))
-    if sum(own.observation.values()) == demos.obs.shape[1]:
-        demos.interface = own
+    if sum(own.observation.values()) == demos.obs.shape[1] and not demos.cameras:
+        demos.interface = replace(own, action_range=None)
     if kind == ROBOSUITE_TYPE:  # only files from before 1.5 can lack a version
         minor = ".".join((about.get("env_version") or "1.4").split(".")[:2])
         demos.interface.version = f"robosuite {minor}"
@@ -337,13 +463,6 @@ def with_minari_specs(demos: Demos, about: dict[str, Any]) -> Demos:
             if re.match(r"gymnasium\.wrappers\.\w+_reward:", wrapper["entry_point"]):
                 demos.interface.reward_wrappers.append(text)
     return demos
-
-
-def is_picture(space: dict[str, Any]) -> bool:
-    """Minari stores one as JPEG from 32 x 32 on, and those bytes would pass for numbers."""
-    shape = space.get("shape", ())
-    is_large = len(shape) > 1 and math.prod(shape) >= spaces.MOST_FLAT_PIXELS
-    return is_large and space.get("dtype") == "uint8"
 
 
 def minari_leaves(space: dict[str, Any], place: str) -> Iterator[tuple[str, dict[str, Any]]]:

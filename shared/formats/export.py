@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shared.errors import UserError, describe, import_extra, require, say
-from shared.simulators.spaces import channels_first
+from shared.simulators.spaces import as_seen
 from shared.storage.files import atomic_write, check_output
 
 CHECKED_STEPS = 50
@@ -51,6 +51,7 @@ class Exported(nn.Module):
         self.order = None if envs.order is None else torch.tensor(envs.order)
         self.images: list[str] = getattr(envs, "images", [])
         self.stack, self.gains = getattr(envs, "stack", 1), getattr(envs, "gains", {})
+        self.image_size = getattr(envs, "image_size", None)
         self.control: Callable | None = None  # a Robot's
         self.names: list[str] = []  # of the inputs, in order
         self.reads: list[str] = []  # those that are for `control`
@@ -61,7 +62,7 @@ class Exported(nn.Module):
         obs = {}
         for name in self.images:
             frames = given[name].unbind(1) if self.stack > 1 else [given[name]]
-            stacked = torch.cat([channels_first(frame) for frame in frames], dim=1)
+            stacked = torch.cat([as_seen(frame, self.image_size) for frame in frames], dim=1)
             obs[f"images/{name}"] = stacked * self.gains[name]
         return obs | {"state": given.get("state")}
 
@@ -125,7 +126,7 @@ class Export:
         if len(self.steps) == CHECKED_STEPS:
             return
         if policy.images:  # a still picture serves as a stack
-            given = {name: as_tensor(envs.inner.obs[name]).float() for name in policy.images}
+            given = {name: image.float() for name, image in envs.parts()[0].items()}
             if policy.stack > 1:
                 given = {name: torch.stack([x] * policy.stack, 1) for name, x in given.items()}
             given |= {"state": envs.obs["state"]} if envs.shapes["state"][0] else {}

@@ -1,4 +1,4 @@
-"""Filming an environment to an MP4 file, with or without a display."""
+"""MP4 files: filming an environment, with or without a display, and finding frames by time."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shared.errors import UserError, describe, import_extra
+from shared.errors import UserError, describe, import_extra, require
 from shared.storage.files import is_ours, set_aside
 
 MARK = "Filmed by plainrl"
@@ -71,3 +71,21 @@ def filming(env: Any, path: Path) -> Iterator[Callable[[], None]]:
         video.send(None)
         yield film
     print(f"Video: {path}")
+
+
+def frames_at(path: Path, times: np.ndarray, tolerance: float) -> Iterator[np.ndarray]:
+    """The RGB frame at each of these rising times, in seconds. None is taken for its neighbour."""
+    # As an open file of a stated format, since FFmpeg would follow a URL or a playlist.
+    with path.open("rb") as file, import_extra("av", "lerobot").open(file, format="mp4") as video:
+        stream = video.streams.video[0]
+        stream.codec_context.thread_type = "AUTO"
+        video.seek(int((times[0] - tolerance) / stream.time_base), stream=stream)  # to a key frame
+        frames = video.decode(stream)
+        for time in times:
+            frame = next((x for x in frames if x.time >= time - tolerance), None)
+            require(
+                frame is not None and frame.time <= time + tolerance,
+                f"{path} has no frame at {time:.3f} s, so its frames are out of step with the "
+                "actions.\nIt was cut short, lost a frame, or has another rate than the data set.",
+            )
+            yield frame.to_ndarray(format="rgb24")  # type: ignore[union-attr]

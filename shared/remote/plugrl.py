@@ -69,13 +69,14 @@ class Layout:
         if self.masked:
             size = int(np.sum(self.actions["choices"]))
             seen["action_mask"] = array(data, "action_mask", "b", rows, size)
-        obs = np.concatenate(flat, axis=1, dtype=np.float32)
+        obs = np.concatenate([np.zeros((rows, 0)), *flat], axis=1, dtype=np.float32)
         return seen | {"obs": obs, "text": np.array(text, object)}
 
     def difference(self, other: "Layout") -> str:
-        if self.interface.columns(other.interface) is not None:
+        why = self.interface.difference(other.interface)
+        if not why and self.interface.columns(other.interface) is not None:
             return "its observation has the same parts in another order"
-        return self.interface.difference(other.interface)
+        return why
 
 
 def read_actions(entries: dict[str, Any]) -> dict[str, Any]:
@@ -149,9 +150,11 @@ def read_layout(
     keys = [key for key in keys if key.startswith("states/") or not pixels]
     parts = {key.partition("/")[2]: math.prod(shapes[key]) for key in keys}
     size = sum(parts.values())
-    expect(size and len(parts) == len(keys), "the observation has no states")
-    if not state_keys and sum(told.observation.values()) == size:
-        parts = told.observation  # it knows the parts within parts
+    expect((size or pixels) and len(parts) == len(keys), "the observation has no states")
+    apart = shapes.keys() - keys  # images that are not flattened
+    inner = {name: x for name, x in told.observation.items() if f"images/{name}" not in apart}
+    if not state_keys and sum(inner.values()) == size:
+        parts = inner  # it knows the parts within parts
     units = ActionMap(**actions).units() if actions else ""
     interface = replace(told, name=env, version=version, observation=parts, actions=units)
     masked = "choices" in actions and "action_mask" in data

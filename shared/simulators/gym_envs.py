@@ -165,7 +165,8 @@ def interface_of(env: Any, name: str, observe: ObservationMap, actions: Any) -> 
     return Interface(
         name=name if name.startswith("envpool:") else find_env_id(name),
         version=getattr(getattr(env, "unwrapped", env), "simulator_version", ""),
-        observation=observe.sizes,
+        observation={name: x for name, x in observe.sizes.items() if name not in observe.cameras},
+        cameras=observe.cameras,
         actions=ActionMap.of(actions).units(),
         wrappers=[text(x) for x in wrappers],
         reward_wrappers=[text(x) for x in wrappers if isinstance(x, rewarding)],

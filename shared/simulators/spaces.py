@@ -6,9 +6,10 @@ it, and Gymnasium only where it is used, since the trainer that the client serve
 
 import copy
 import json
+import math
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -112,6 +113,16 @@ def channels_first(images: Any) -> Any:
     return images.flatten(1, -3)
 
 
+def as_seen(images: Any, most: int | None) -> Any:
+    """Channels first, and averaged over the least squares that leave no side over `most` pixels."""
+    images = channels_first(images)
+    square = math.ceil(max(images.shape[2:]) / most) if most else 1
+    if square == 1:
+        return images
+    averages = library(images).nn.functional.avg_pool2d(images.float(), square)
+    return averages.round().to(images.dtype)
+
+
 class ObservationMap:
     """Makes a batch of observations one float32 array. Discrete parts become one-hot.
 
@@ -141,6 +152,8 @@ class ObservationMap:
         self.left_out = [f"{name_of(path)} ({kind})" for path, kind in others.items()]
         self.sizes = {name_of(path): spaces.flatdim(x) for path, x in self.parts.items()}
         self.size = sum(self.sizes.values())
+        images = [(path, x) for path, x in self.parts.items() if structured and is_image(x)]
+        self.cameras = {name_of(path): list(x.shape) for path, x in images}
         if group and critic and "critic" in space.spaces:
             privileged = leaves(space["critic"], ("critic",))
             self.parts |= {path: x for path, x in privileged if isinstance(x, numeric)}
@@ -221,6 +234,12 @@ class ActionMap:
     def of(cls, space: Any) -> Self:
         return cls(**action_limits(space))
 
+    def narrowed(self, low: Any, high: Any) -> Self:
+        """With [-1, 1] stretched over this range instead. Actions are clipped as before."""
+        narrow, low, high = copy.copy(self), np.array(low), np.array(high)
+        narrow.centre, narrow.radius = (high + low) / 2, (high - low) / 2
+        return narrow
+
     def to(self, device: Any) -> Self:
         """The same map for tensors on that device. An exported policy ends with one too."""
         moved, dtype = copy.copy(self), np.int64 if self.discrete else np.float32
@@ -275,8 +294,10 @@ class Interface:
     name: str | None = None  # of the environment
     version: str = ""  # of the simulator, where that changes what an observation means
     observation: dict[str, int] = field(default_factory=dict)  # its parts' sizes, in order
+    cameras: dict[str, list[int]] = field(default_factory=dict)  # shapes, for a policy that sees
     has_order: bool = True  # false for a file that only names its parts
     actions: str = ""  # ActionMap.units
+    action_range: list[list[float]] | None = None  # low and high, if they stood in for the bounds
     wrappers: list[str] | None = None  # innermost first
     reward_wrappers: list[str] = field(default_factory=list)  # those that change nothing else
     time_limit: int = 0  # not compared, but a recording hands it to its clone
@@ -286,6 +307,7 @@ class Interface:
         self.name = None if self.name in (None, "remote") else str(self.name)
         self.version, self.actions = str(self.version), str(self.actions)
         self.observation = {str(name): int(size) for name, size in self.observation.items()}
+        self.cameras = {str(name): list(map(int, shape)) for name, shape in self.cameras.items()}
         self.wrappers = None if self.wrappers is None else list(map(str, self.wrappers))
         self.reward_wrappers, self.time_limit = list(self.reward_wrappers), int(self.time_limit)
 
@@ -309,11 +331,15 @@ class Interface:
             theirs = [x for x in other.wrappers if x not in free]
             if ours != theirs:
                 return f"its wrappers are {theirs!s:.300}, not {ours!s:.300}"
+        shapes = [list(x.cameras.values()) for x in (self, other)]
+        lone_alike = len(self.cameras) == 1 and shapes[0] == shapes[1]  # whatever their names
+        if self.cameras and self.cameras != other.cameras and not lone_alike:
+            return f"its cameras are {other.cameras!s:.300}, not {self.cameras!s:.300}"
         known, shown = self.observation, other.observation
         # A single vector says nothing of its parts, so only its size can be compared.
         is_flat = any(len(parts) == 1 and parts.keys() <= WHOLES for parts in (known, shown))
         flat_alike = is_flat and sum(known.values()) == sum(shown.values())
-        if known and shown and known != shown and not flat_alike:
+        if (self.cameras or (known and shown)) and known != shown and not flat_alike:
             return f"it observes {shown!s:.300}, not {known!s:.300}"
         if not self.has_order and len(known) > len(shown) == 1:
             return f"it observes one vector, and no --obs-keys ordered {', '.join(known)}"
@@ -321,10 +347,20 @@ class Interface:
             return f"its actions are {other.actions:.200}, not {self.actions:.200}"
         return ""
 
+    def seen_by(self, policy: "Interface") -> Self:
+        """Only the cameras and the states that a policy with cameras knows, if it has them all."""
+
+        def chosen(own: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+            has_all = policy.cameras and wanted.keys() <= own.keys()
+            return {name: own[name] for name in wanted} if has_all else own
+
+        observation = chosen(self.observation, policy.observation)
+        return replace(self, observation=observation, cameras=chosen(self.cameras, policy.cameras))
+
     def columns(self, wanted: "Interface") -> np.ndarray | None:
-        """The index that puts a flat observation in the order wanted, if it is in another."""
+        """The index that takes the parts wanted from a flat observation, if any is needed."""
         own, order = self.observation, wanted.observation
-        if own != order or list(own) == list(order):
+        if not (order and order.items() <= own.items()) or list(own) == list(order):
             return None
         owners = np.repeat(list(own), list(own.values()))  # the part that each column is of
         return np.concatenate([np.flatnonzero(owners == name) for name in order])
