@@ -73,6 +73,7 @@ def all_checks(bench: Bench) -> list[Check]:
     add("scripts", "distill_llm.run", language.distill)
     add("scripts", "clone_llm.run", language.clone)
     add("scripts", "ppo_pixels.run", control.pixels)
+    add("scripts", "dppo_pixels.run", control.cameras)
     add("scripts", "ppo_asymmetric.run", control.run, "ppo_asymmetric", num_envs=32)
     add("scripts", "ppo_recurrent.run", control.run, "ppo_recurrent")
     for policy in ("gaussian", "flow", "diffusion"):

@@ -8,14 +8,16 @@ from unittest.mock import patch
 import ablation
 import distill_speed
 import distillation
+import pusht_blind
 import pytest
 import torch
 from faults import control_differences
 from grpo_speed import gradient_gap
-from helpers import ENVIRON, ROOT
+from helpers import ENVIRON, ROOT, run_main
 from ppo_speed import best_times
 from robot_speed import GymnasiumFuruta
 
+from algos import clone, dppo_pixels
 from algos import distill_llm as distill
 from algos import grpo_llm as grpo
 from envs.furuta import Furuta
@@ -112,3 +114,19 @@ def test_only_a_run_that_reached_the_goal_has_a_time_in_the_race():
     runs = [dict(zip(("seed", "seconds", "best return"), row, strict=True)) for row in rows]
     results = [run | {"env": "Hopper", "run": "SB3"} for run in runs]
     assert best_times(results, "Hopper", "SB3") == "90 / not reached / 60"
+
+
+def test_the_blind_score_shows_each_episode_the_images_of_another(monkeypatch):
+    import test_pusht  # which skips without its extra
+
+    test_pusht.record("a.zarr")
+    flags = "--demos a.zarr --env PushTPixels --env-kwargs max_episode_steps=4 --horizon 2"
+    run_main(clone, *flags.split(), "--total-steps", 1, "--threads", 1, "--run-dir", "clone")
+    flags = "--init-from clone --num-envs 1 --num-steps 2 --minibatch-size 2 --total-steps 4"
+    run_main(dppo_pixels, *flags.split(), "--threads", 1, "--run-dir", "run")
+    seen, act = [], dppo_pixels.Agent.act
+    monkeypatch.setattr(dppo_pixels.Agent, "act", lambda *a: seen.append(a[1]) or act(*a))
+    assert pusht_blind.successes(Path("run"), 3) == {"own": 0, "another's": 0}
+    images, states = (torch.cat([x[key] for x in seen]) for key in ("images/pixels", "state"))
+    assert images[6:].equal(images[:6].roll(2, 0)) and not images[0].equal(images[2])
+    assert states[6::2].equal(states[:6:2])

@@ -18,6 +18,7 @@ from shared.pixels import Frames, PixelEnvs
 
 CPU, BEACON = torch.device("cpu"), "camera_envs:Beacon"
 SIZES = ["--num-envs", 4, "--num-steps", 8, "--minibatch-size", 16, "--env-workers", 1]
+SIZES += ["--threads", 1]
 TUNE = ["--init-from", "clone", *SIZES, "--critic-warmup", 1]
 
 
@@ -200,6 +201,17 @@ def test_the_export_takes_the_cameras_own_images_and_scores_the_same(suffix, cap
     else:
         found = torch.export.load("a.pt2").module()(*map(torch.tensor, given.values()))
     assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_the_gradient_does_not_depend_on_the_micro_batch_size():
+    args, agent, batch, frames = collect(True, minibatch_size=18, epochs=1, max_grad_norm=1e9)
+    gradients = []
+    for size in (18, 5):
+        still = torch.optim.SGD(agent.parameters(), lr=0)
+        dppo_pixels.update(agent, still, batch, frames, replace(args, micro_batch_size=size))
+        gradients.append({name: x.grad.clone() for name, x in agent.named_parameters()})
+    assert_close(*gradients, atol=1e-5, rtol=1e-3)
+    assert gradients[0]["encoder.cameras.1.net.0.weight"].abs().max() > 1e-4
 
 
 def test_the_wrong_source_is_named():

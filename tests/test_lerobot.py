@@ -210,6 +210,7 @@ def test_a_clone_made_without_an_environment_keeps_the_units_of_its_data(capsys,
     monkeypatch.setattr(Beacon, "step", lambda env, x: taken.append(x) or step(env, x))
     flags = "--init-from clone --env camera_envs:Beacon --num-envs 2 --num-steps 4 --env-workers 1"
     flags += " --minibatch-size 8 --total-steps 8 --eval-every 1 --eval-episodes 1 --run-dir run"
+    flags += " --threads 1"
     run_main(dppo_pixels, *flags.split())
     assert checkpoint("run")["state"]["envs"]["action_range"] == [[-1, 2], [2, 2]]
     run_main(dppo_pixels, "--resume", "--run-dir", "run", "--total-steps", 16)

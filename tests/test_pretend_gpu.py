@@ -32,7 +32,7 @@ CASES = FLAGS | {
     "ppo_recurrent": f"--env user_envs:Cards --eval-every 1 {SIBLING}",
     "ppo_pixels": f"--env Dots --hidden-size 8 {SIZES}",
     "clone cameras": f"--demos beacon.hdf5 --env camera_envs:Beacon {CLONE} --holdout 0.3",
-    "dppo_pixels": f"--init-from clone --critic-warmup 1 --encoder-lr 1e-4 {SIZES}",
+    "dppo_pixels": f"--init-from clone --critic-warmup 1 --threads 1 {SIZES}",
     "grpo_llm bf16 images": f"--model vision --precision bf16 --env-kwargs images=true {LANGUAGE}",
     "ppo_llm": f"--model qwen2 --kl-coef 0.1 --activation-checkpointing {LANGUAGE}",
     "distill_llm": f"--model qwen2 --teacher qwen2 --reward-coef 1 {LANGUAGE}",

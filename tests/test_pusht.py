@@ -244,7 +244,7 @@ def test_the_pixel_recipe_trains_the_same_weights_here_and_through_a_client(caps
     flags = "--demos a.zarr --env PushTPixels --horizon 8 --replan 4 --minibatch-size 8"
     run_main(clone, *flags.split(), "--total-steps", 2, "--threads", 1, "--run-dir", "clone")
     flags = "--init-from clone --num-envs 2 --num-steps 40 --minibatch-size 40 --critic-warmup 1"
-    flags, port = [*flags.split(), "--total-steps", 640], free_port()
+    flags, port = [*flags.split(), "--total-steps", 640, "--threads", 1], free_port()
     run_main(dppo_pixels, *flags, "--run-dir", "here")
     assert "batched Push-T" in capsys.readouterr().out and rows("here")[-1]["charts/episodes"] == 2
     serving = background(client.main, client.Args("PushTPixels", port=port, num_envs=2, wait=1))

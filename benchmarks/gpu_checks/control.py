@@ -19,6 +19,8 @@ from gpu_checks import stand_ins
 from gpu_checks.runner import need
 from gpu_checks.training import CPU, Bench, compare_gradients, train_and_resume, within
 from shared.hardware import compiled
+from shared.simulators.gym_envs import make_env
+from shared.simulators.spaces import ObservationMap
 
 LIMITS = {"ratio_error": 1e-3}
 LOSSES = {"ppo_mujoco": "ppo_loss", "fpo": "fpo_loss", "dppo": "dppo_loss"}
@@ -64,6 +66,26 @@ def clone(bench: Bench, policy: str) -> str:
     data = {"demos": str(demos), "normalization": "none", "env": "Hopper"}
     script, args = bench.script("clone", policy=policy, total_steps=200, **data)
     return train_and_resume(script.main, args, {})  # cloning has no ratio
+
+
+def cameras(bench: Bench) -> str:
+    """A clone of random images, then its fine-tuning with the encoder."""
+    need("h5py", "hdf5")
+    import h5py
+
+    rng, demos = np.random.default_rng(0), bench.folder / "noise.hdf5"
+    with h5py.File(demos, "w") as file, make_env("Dots", {}) as env:
+        file["data/demo_0/actions"] = rng.uniform(-1, 1, (99, gym.spaces.flatdim(env.action_space)))
+        for path, space in ObservationMap(env.observation_space).parts.items():
+            file[f"data/demo_0/obs/{path[0]}"] = [space.sample() for _ in range(99)]
+        keys = list(file["data/demo_0/obs"])
+    script, args = bench.script(
+        "clone", demos=str(demos), obs_keys=keys, env="Dots", total_steps=20
+    )
+    script.main(args := replace(args, run_dir=str(bench.folder / "clone")))
+    sizes = {"num_envs": 8, "num_steps": 32, "minibatch_size": 128, "critic_warmup": 1}
+    settings = {"init_from": args.run_dir, "env": "Dots", "total_steps": 1024}
+    return run(bench, "dppo_pixels", **sizes | settings)
 
 
 def pi05(bench: Bench, name: str, precision: str) -> str:
