@@ -20,7 +20,7 @@ C channels, H steps in a chunk, R of them executed, A action size.
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn, optim
@@ -67,10 +67,11 @@ class Args(FinetuneFlags, CameraFlags, ControlFlags):
     """The same for the critic."""
     encoder_lr: Weight = 7e-4
     """The same for the encoder. At 0 it is frozen, and a rollout keeps features, not images."""
-    gamma: Fraction = 0.97
-    """Discount per decision."""
-    gae_lambda: Fraction = 0.7
-    """0 trusts the critic after one step; 1 trusts the observed rewards alone."""
+    gamma: Fraction = 0.993
+    """Discount per decision. Default: this, to the power of --replan."""
+    gae_lambda: Fraction = 0.915
+    """0 trusts the critic after one step; 1 the observed rewards alone. Default: likewise."""
+    finetune_discounts: ClassVar[dict] = {"gamma": gamma, "gae_lambda": gae_lambda}
     clip: Positive = 0.04
     """How far an importance ratio may move from 1 and still be rewarded."""
     value_coef: Weight = 0.5

@@ -16,6 +16,7 @@ from algos import dppo_pixels
 from shared.cli import parse_args
 from shared.evaluation import load_agent, score
 from shared.hardware import init_torch
+from shared.make_envs import chunk_length
 from shared.pixels import PixelEnvs
 
 CAMERA = "images/pixels"
@@ -35,7 +36,7 @@ def successes(run: Path, episodes: int) -> dict[str, float]:
             return act(obs, greedy)
 
         def misled(obs: Any, greedy: bool) -> torch.Tensor:
-            film, decision = films[len(envs.finished) - 1], envs.lengths[0] // args.replan
+            film, decision = films[len(envs.finished) - 1], envs.lengths[0] // chunk_length(args)
             return act(obs | {CAMERA: film[min(decision, len(film) - 1)]}, greedy)
 
         found = {}

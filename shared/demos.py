@@ -342,7 +342,8 @@ class Demonstrations:
                 demos.interface.observation = {"obs": demos.obs.shape[1]}
         # Parts with other names, or with parts of their own, are matched by their place.
         keys = list(demos.interface.observation)
-        wanted = [key for key in dict_keys(env) if key not in self.interface.cameras]
+        images = ObservationMap(env.observation_space, structured=bool(demos.cameras)).cameras
+        wanted = [key for key in dict_keys(env) if key not in {x.split("/")[0] for x in images}]
         named = [key.partition("=")[0] for key in args.obs_keys]
         named = [key for key in named if key not in demos.cameras]
         is_chosen = (

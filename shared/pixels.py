@@ -92,7 +92,9 @@ class PixelEnvs(RunPart, AbstractContextManager):
         if self.is_remote:
             sent = {k: x for k, x in self.inner.seen.items() if k.startswith("images/")}
             own = replace(own, cameras={k.partition("/")[2]: x.shape[1:] for k, x in sent.items()})
-        require(own.cameras, f"{self.name} shows no uint8 image. Use a script that takes states.")
+        remedy = "A client's must be [height, width, channels]." if self.is_remote else ""
+        remedy = remedy or "For states, use algos/ppo_mujoco.py or dppo.py."
+        require(own.cameras, f"{self.name} shows no uint8 image. {remedy}")
         self.inner.interface = chosen = own.seen_by(known_interface(self.args))
         self.images, self.states = list(chosen.cameras), list(chosen.observation)
         self.columns = own.columns(chosen) if chosen.observation else []  # of a client's states

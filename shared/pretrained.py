@@ -71,7 +71,7 @@ def hand_over(config: Config, state: dict[str, Any], envs: VectorEnv, same_task:
     if not same_task:
         remedy += " Only a gymnasium.RewardWrapper may differ."
     if not config["env"] or ("demos" in config and is_remote(config["env"])):
-        remedy = "Clone it again with this --env, or run it where it was recorded."
+        remedy = f"Clone it again with --env {envs.name}, or run it where it was recorded."
         if not learned.action_range:
             learned.actions = f"{envs.action_size} in [-1, 1]"  # it was cloned without any bounds
     envs.adopt(learned, remedy, same_task)
@@ -89,17 +89,18 @@ def load_pretrained(args: FinetuneFlags, envs: Any, agent: nn.Module) -> None:
     source = SHAPE | open_config(folder, "--init-from")
     state = load_checkpoint(Path(folder), source["run_id"])["state"]
     require("agent" in state, f"{folder} has no trained weights yet. Resume it first.")
+    theirs, ours = policy_kind(source), policy_kind(own)
     sees = bool(state.get("envs", state.get("demos", {})).get("cameras"))
     require(
-        sees == bool(envs.interface.cameras),
-        f"{folder} holds a policy {'with' if sees else 'without'} cameras.\n"
+        sees == bool(envs.interface.cameras) and not (sees and theirs == "gaussian"),
+        f"{folder} holds a {theirs} policy {'with' if sees else 'without'} cameras.\n"
         "dppo_pixels.py fine-tunes a flow or diffusion policy that has them, and only such a one.",
     )
-    theirs, ours = policy_kind(source), policy_kind(own)
     require(
         theirs == ours,
         f"{folder} holds a {theirs} policy, and this run would train a {ours} one.\n"
-        f"Fine-tune it with {TRAINERS.get(theirs)}, or clone a {ours} policy.",
+        f"Fine-tune it with {'its own --policy' if sees else TRAINERS.get(theirs)}, or clone a "
+        f"{ours} policy.",
     )
     hand_over(source, state, envs, same_task=False)
 

@@ -387,7 +387,7 @@ class VectorEnv(AbstractContextManager):
         require(
             (space.low <= low + slack).all() and (high - slack <= space.high).all(),
             f"The policy's demonstrations had actions past the bounds of {self.name}.\n"
-            "If their units are the same, clone them again with this --env.",
+            "If their units are the same, clone them again with its own name in --env.",
         )
         self.action_map = space.narrowed(low, high)
         self.mapping = self.action_map.to(self.device) if self.device else self.action_map

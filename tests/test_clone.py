@@ -128,7 +128,7 @@ def test_a_clone_without_an_environment_plays_only_where_its_units_hold(capsys):
     with pytest.raises(UserError, match="Pass --env"):
         run_main(ppo, "--init-from", "clone")
     for script, flags in [(ppo, ["--init-from"]), (clone, ["--eval", "--run-dir"])]:
-        with pytest.raises(UserError, match="Clone it again with this --env"):
+        with pytest.raises(UserError, match="Clone it again with --env "):
             run_main(script, *flags, "clone", "--env", "Pendulum")
 
     source = demos(np.eye(11), np.zeros((11, 3)))

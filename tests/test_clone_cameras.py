@@ -172,6 +172,18 @@ def test_keys_can_be_renamed_and_a_lone_camera_needs_no_name(capsys):
     assert np.isfinite(score(capsys, "--export", "a.pt2"))
 
 
+@pytest.mark.parametrize(
+    "shown", ["side,front,taken,left", "front,taken,left", "taken,side,left,front"]
+)
+def test_states_are_matched_by_place_wherever_the_cameras_stand(shown):
+    write_hdf5("a.hdf5")
+    settings = {"demos": "a.hdf5", "env_kwargs": {"keys": shown}}
+    demos = load(obs_keys=["front", "taken", "remaining=left"], **settings)
+    assert demos.columns["raw_obs"][0].tolist() == [0, 5]
+    with pytest.raises(UserError, match="it observes"):
+        load(obs_keys=["front", "remaining=left", "taken"], **settings)
+
+
 def test_unless_they_are_named_a_robomimic_files_images_are_left_out(capsys):
     write_hdf5("a.hdf5", gain=0.5)
     assert not load(demos="a.hdf5", env=None).cameras

@@ -55,6 +55,13 @@ def load(**settings):
     return Demonstrations(clone.Args(**settings), torch.device("cpu"))
 
 
+def test_without_an_environment_actions_past_one_are_scaled_by_their_range():
+    dppo_files()
+    demos = load(demos="train.npz")
+    np.testing.assert_allclose(demos.interface.action_range, [[-2], [1]], atol=1e-5)
+    assert demos.columns["action"].flatten().tolist() == pytest.approx([-1, 0, 1, -1, 1], abs=1e-5)
+
+
 def test_npz_is_unscaled_then_fitted_to_the_bounds_and_chunked_within_episodes():
     dppo_files()
     columns = load(demos="train.npz", env="Pendulum", horizon=2).columns
@@ -93,7 +100,6 @@ def test_the_normalisation_file_can_be_named_or_declined():
         ({"actions": list("abcde")}, None, "not numbers"),
         ({"actions": np.array([{}] * 5)}, None, "Cannot read"),
         ({"states": np.full((5, 3), 20)}, None, "was not scaled"),
-        ({}, None, "Name the environment with --env"),
         ({}, "Hopper", r"does not fit Hopper: it observes {'obs': 11}, not {'obs': 3}"),
     ],
 )
@@ -131,7 +137,7 @@ def test_hdf5_episodes_come_in_numeric_order_and_keys_in_robomimics(h5py):
         ({"demo_6/actions": np.zeros((2, 6))}, [], r"demo_6 has actions of shape \(2, 6\)"),
         ({"demo_11/actions": np.zeros((2, 7))}, [], "demo_11 has no 'obs'"),
         ({}, ["objects"], "no 'objects'. It has: agentview_image, object"),
-        ({}, ["agentview_image"], r"agentview_image has shape \(2, 4, 4, 3\)"),
+        ({"demo_0/obs/depth": np.zeros((2, 4, 4))}, ["depth"], r"depth has shape \(2, 4, 4\)"),
     ],
 )
 def test_a_faulty_hdf5_is_refused_by_name(changes, keys, message, h5py):

@@ -1,8 +1,10 @@
 """dppo_pixels.py: its maths, its rollouts here and through clients, and its exports."""
 
 import inspect
+import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,6 +147,7 @@ def test_scoring_changes_no_training_and_a_run_goes_on_without_its_clone():
     scored = ["--eval-every", 1, "--eval-episodes", 1]
     run_main(dppo_pixels, *TUNE, "--total-steps", 192, *scored, "--run-dir", "run")
     assert same_weights("plain", "run") and "eval/episodic_return" in rows("run")[0]
+    assert json.loads(Path("run/config.json").read_text())["gamma"] == 0.986  # for two steps
     shutil.rmtree("clone")
     run_main(dppo_pixels, "--resume", "--run-dir", "run", "--total-steps", 256)
     assert len(rows("run")) == 4
@@ -224,9 +227,9 @@ def test_the_wrong_source_is_named():
         run_main(dppo_pixels, *TUNE, "--image-size", 8)
     shutil.rmtree("clone")
     make_clone("--env-kwargs", "keys=secret")
-    with pytest.raises(UserError, match="a policy without cameras"):
+    with pytest.raises(UserError, match="a flow policy without cameras"):
         run_main(dppo_pixels, *TUNE, "--env-kwargs", "keys=secret,front")
     shutil.rmtree("clone")
     make_clone("--policy", "gaussian")
-    with pytest.raises(UserError, match="gaussian"):
+    with pytest.raises(UserError, match=r"gaussian policy with cameras.\n.*flow or diffusion"):
         run_main(dppo_pixels, *TUNE)

@@ -309,8 +309,7 @@ def test_a_minari_sets_images_are_cameras_and_its_keys_keep_their_names():
 def test_minaris_bounds_must_be_the_clones():
     collect(Reach(bound=4.0), lambda obs: np.float32([1]))
     assert load(env=REACH[1], env_kwargs={"bound": 4}).columns["action"].unique() == 0.25
-    with pytest.raises(UserError, match="Name the environment with --env"):
-        load()
+    assert load().interface.actions == "1 in [-4, 4]"
     with pytest.raises(UserError, match=r"actions are 1 in \[-1, 1\], not 1 in \[-4, 4\]"):
         load(env=REACH[1])
 

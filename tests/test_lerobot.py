@@ -167,7 +167,8 @@ def test_a_lost_table_or_a_torn_video_is_refused(version):
     video.write_bytes(video.read_bytes()[:300])
     with pytest.raises(UserError, match="Cannot read"):
         load()
-    assert load(obs_keys=["observation.state"]).obs_size == 2  # which needs no video
+    for key in ("observation.state", "state"):  # which needs no video
+        assert load(obs_keys=[key]).obs_size == 2
     sorted(Path("set/data").rglob("*.parquet"))[-1].unlink()
     with pytest.raises(UserError, match="lists 61 steps"):
         load()
@@ -217,7 +218,7 @@ def test_a_clone_made_without_an_environment_keeps_the_units_of_its_data(capsys,
     monkeypatch.setattr(dppo_pixels.Agent, "act", lambda *_: torch.ones(1, 1, 2) / 3)
     run_main(dppo_pixels, "--eval", "--run-dir", "run")
     assert last_json(capsys.readouterr().out)["episodes"] == 1
-    assert {x[1] for x in taken} == {2} and taken[-1][0] == pytest.approx(1)
+    assert taken[-1].tolist() == pytest.approx([1, 2 + 4 / 3])  # a constant one can still move
 
     monkeypatch.setattr(Beacon, "action_space", type(Beacon.action_space)(-1.0, 1.0, (2,)))
     with pytest.raises(UserError, match="past the bounds"):

@@ -154,7 +154,7 @@ class Reader:
     def part(self, group: Any, key: str, where: object, most_axes: int = 2) -> np.ndarray | Camera:
         """Of an observation: a camera, or else a table."""
         array, place = entry(group, key, where), f"{where}/{key}"
-        if not is_picture(getattr(array, "shape", ())[1:], getattr(array, "dtype", None)):
+        if not holds_images(array):
             return self.table(group, key, where, most_axes)
         require(array.dtype.kind in "fiu" and all(array.shape), f"{place} holds no images.")
         size, least = math.prod(array.shape[1:]), (array.chunks or [1])[0]
@@ -186,7 +186,7 @@ class Reader:
         return self.obs_keys or {key: key for key in next(found, ())}
 
     def mention_cameras(self, group: Any, keys: dict[str, str]) -> None:
-        others = [x for x in group if x not in keys.values() and getattr(group[x], "ndim", 0) == 4]
+        others = [x for x in group if x not in keys.values() and holds_images(group[x])]
         if others and not self.obs_keys:
             say(f"Left out, unless --obs-keys names them: the images in {', '.join(others)}")
 
@@ -202,6 +202,7 @@ class Reader:
         data, where = entry(top, "data", path), f"{path}: data"
         actions = self.table(data, "action", where)
         keys = self.keys_in(data) or {"state": "state"}
+        self.mention_cameras(dict(data.arrays()), keys)
         parts = {name: self.part(data, key, where, most_axes=3) for name, key in keys.items()}
         ends = self.table(entry(top, "meta", path), "episode_ends", f"{path}: meta", 1)
         lengths = np.diff(ends[:, 0], prepend=0)
@@ -235,7 +236,8 @@ class Reader:
 
     def lerobot(self) -> Demos:
         data, where = lerobot.DataSet(self.path), str(self.path)
-        keys, parts = self.keys_in(data.features) or data.usual_keys(self.env_keys), Parts()
+        usual, parts = data.usual_keys(self.env_keys), Parts()
+        keys = {name: usual.get(x, x) for name, x in self.keys_in(data.features).items()} or usual
         require(keys, f"{where} has no observation.state and no camera. Name --obs-keys.")
         for name, key in keys.items():
             kind = entry(data.features, key, where)["dtype"]
@@ -385,6 +387,10 @@ def is_picture(shape: Sequence[int], dtype: Any) -> bool:
     """Of one step's array. With two axes it is grey, if it is bytes and larger than a board."""
     is_large = dtype == np.uint8 and math.prod(shape) >= spaces.MOST_FLAT_PIXELS
     return len(shape) == 3 or (len(shape) in (2, 4) and is_large)
+
+
+def holds_images(array: Any) -> bool:
+    return hasattr(array, "dtype") and is_picture((array.shape or ())[1:], array.dtype)
 
 
 def in_blocks(array: Any, rows: int) -> Iterator[np.ndarray]:

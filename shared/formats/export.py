@@ -223,6 +223,8 @@ class Export:
         inputs = [f"{k} [B, {', '.join(map(str, x.shape[1:]))}]" for k, x in example.items()]
         say(f"Exported the policy to {self.path}. Its inputs: {', '.join(inputs)}")
         say(f"Its outputs: {', '.join(outputs)}")
+        if "state" in example:
+            say(f"Its state is, in this order: {', '.join(self.envs.interface.observation)}")
         if yours := [name for name in policy.reads if f"next_{name}" not in outputs]:
             say(f"At each step, give it {', '.join(yours)} as the task would have them.")
         if wrappers := self.envs.interface.wrappers:

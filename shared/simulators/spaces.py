@@ -238,9 +238,10 @@ class ActionMap:
         return cls(**action_limits(space))
 
     def narrowed(self, low: Any, high: Any) -> Self:
-        """With [-1, 1] stretched over this range instead. Actions are clipped as before."""
+        """With [-1, 1] stretched over this range, or around it where it is a single value."""
         narrow, low, high = copy.copy(self), np.array(low), np.array(high)
-        narrow.centre, narrow.radius = (high + low) / 2, (high - low) / 2
+        narrow.centre = (high + low) / 2
+        narrow.radius = np.where(high > low, (high - low) / 2, self.radius)
         return narrow
 
     def to(self, device: Any) -> Self:
