@@ -199,13 +199,20 @@ def update(
 # ---- Main ----
 
 
+def completed(args: Args, cameras: bool) -> Args:
+    """Applies the two defaults that depend on whether the policy has cameras."""
+    if not (args.threads or cameras):
+        torch.set_num_threads(1)  # a network of a few linear layers gains little from more
+    return replace(args, optimizer=args.optimizer or ("soap" if cameras else "adam"))
+
+
 def main(args: Args) -> None:
     check_chunks(args)
     device = init_torch(args)
     if args.eval:
         require(args.env, "The demonstrations named no environment to play in. Pass --env.")
         cameras = args.has_cameras()
-        torch.set_num_threads(args.threads or 1)
+        args = completed(args, cameras)
         with PixelEnvs(args, device) if cameras else make_envs(args) as envs:
             evaluate(args, envs, make_agent(envs, args, cameras).to(device))
         return
@@ -213,9 +220,7 @@ def main(args: Args) -> None:
     demos = Demonstrations(args, device)
     args = replace(args, env=demos.env, env_kwargs=demos.env_kwargs)  # the file may name them
     cameras = bool(demos.cameras)
-    args = replace(args, optimizer=args.optimizer or ("soap" if cameras else "adam"))
-    if not (args.threads or cameras):
-        torch.set_num_threads(1)  # a network of a few linear layers gains little from more
+    args = completed(args, cameras)
     agent = make_agent(demos, args, cameras).to(device)
     normalizer = agent.normalizer.normalizer if cameras else agent.normalizer
     if demos.obs_size:

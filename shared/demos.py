@@ -22,7 +22,7 @@ from tqdm import tqdm
 from shared.errors import UserError, require, say, writing
 from shared.flags import Adjustable, Count, Fraction, Movable, is_remote, same_env
 from shared.formats.demo_files import Camera, Demos, read_demos, reading
-from shared.make_envs import RecordingFlags, check_memory, free_bytes, require_room
+from shared.make_envs import check_memory, free_bytes, require_room
 from shared.pixels import CameraFlags
 from shared.pretrained import known_interface
 from shared.simulators.spaces import ActionMap, Interface, ObservationMap, as_seen
@@ -33,7 +33,7 @@ SLACK = 1e-3  # rounding in a file's scaling may take an action this far past it
 
 
 @dataclass(kw_only=True)
-class CloneFlags(CameraFlags, RecordingFlags):
+class CloneFlags(CameraFlags):
     """The demonstrations."""
 
     demos: Movable[str | None] = None

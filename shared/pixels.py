@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shared.errors import require, say
 from shared.flags import Adjustable, Count, is_remote
-from shared.make_envs import ControlFlags, make_envs, require_room
+from shared.make_envs import ControlFlags, RecordingFlags, make_envs, require_room
 from shared.pretrained import known_interface
 from shared.run import Run, RunPart
 from shared.simulators.spaces import as_seen, leaves, name_of, where
@@ -19,14 +19,15 @@ Observation = dict[str, Tensor]  # "state", [N, S], and each image's stack, [N, 
 
 
 @dataclass(kw_only=True)
-class CameraFlags:
+class CameraFlags(RecordingFlags):
     """Cameras."""
 
     threads: Adjustable[Count | None] = None
     image_size: Count = 128
     """An image with a longer side is shrunk by a whole factor, until none is over this."""
 
-    frame_stack, atari, stretch_images = 1, False, False  # flags only in PixelFlags
+    frame_stack, stretch_images = 1, False  # flags only in PixelFlags
+    minibatch_size = 1  # not a flag here: the script declares it, and plumbing reads it too
 
 
 @dataclass(kw_only=True)
@@ -68,13 +69,18 @@ class PixelEnvs(RunPart, AbstractContextManager):
     """
 
     def __init__(
-        self, args: Any, device: torch.device, inner: Any = None, continuous: bool = False
+        self,
+        args: PixelFlags | CameraFlags,
+        device: torch.device,
+        inner: Any = None,
+        continuous: bool = False,
     ) -> None:
         require(not args.save_demos, "--save-demos records states, and takes no images.")
         self.args, self.device, self.stack = args, device, args.frame_stack
         self.image_size, self.is_remote = args.image_size, is_remote(args.env)
         local = isinstance(args, PixelFlags)  # losing a client would break its stacks of frames
-        self.inner: Any = inner or make_envs(preprocessed(args), continuous, local, pixels=True)
+        flags = preprocessed(args) if isinstance(args, PixelFlags) else args
+        self.inner: Any = inner or make_envs(flags, continuous, local, pixels=True)
         try:
             self.choose_parts()
             self.start_stacks()

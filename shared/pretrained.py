@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from shared.config import RunFlags
 from shared.errors import require, warn
 from shared.flags import Whole, flag, is_remote
 from shared.normalizers import ObservationNormalizer
@@ -56,7 +57,7 @@ def inherited_defaults(args: FinetuneFlags) -> Config:
     return defaults
 
 
-def known_interface(args: Any) -> Interface:
+def known_interface(args: RunFlags) -> Interface:
     """That of the policy which this command will load, if any. It is checked once it is loaded."""
     own = args.run_dir if args.resume or args.eval else None
     folders = filter(None, (own, getattr(args, "init_from", None)))
