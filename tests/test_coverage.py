@@ -48,6 +48,7 @@ def test_every_cell_is_listed():
     wanted = {f"{pairing}-{task}" for pairing in pairings for task in tasks}
     assert {cell["task"] for cell in CELLS.values()} >= LANGUAGE_TASKS.keys() - {"openenv"}
     wanted |= {f"{script}-{task}" for script in ("fpo", "dppo") for task in ("dots", "libero")}
+    wanted |= {"dppo-pixels-pusht", "dppo-pixels-frozen-pusht"}
     others = ("ant", "humanoid", "compare", "pick_tool", "furuta", "pixels-doorkey")
     assert CELLS.keys() >= wanted | {f"ppo-{task}" for task in others}
     assert all([run["seed"] for run in c["runs"]] in (c["seeds"], []) for c in CELLS.values())
