@@ -260,6 +260,8 @@ class Demonstrations:
         require(args.demos, "Name a file of demonstrations with --demos.")
         require(args.holdout < 1, "--holdout 1 would leave nothing to train on.")
         with ExitStack() as files:
+            files.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)  # its idle threads spin, on the cores that decode the videos
             demos = self.read(args, files)
             self.env, self.env_kwargs = recorded_env(args, demos)
             demos, actions = (self.fit_env if is_local(self.env) else self.fit_none)(demos, args)
