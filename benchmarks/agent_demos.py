@@ -75,17 +75,31 @@ def alfworld(env: Any, messages: Messages, rng: random.Random) -> str:
 
 
 def scienceworld(env: Any, messages: Messages, rng: random.Random) -> str:
-    """For find-animal: go outside, look around, and focus on anything there."""
-    if len(messages) < 6:
-        return react("act", command="teleport to outside" if len(messages) == 2 else "look around")
-    things = re.findall(r"(?m)^\tan? (?:substance called )?([\w ]*\w)", messages[-1]["content"])
-    return react("act", command=f"focus on {rng.choice(things)}")
+    """For find-animal: go outside, focus on anything there, and carry that to the task's box."""
+    if (turn := len(messages) // 2 - 1) < 2:
+        return react("act", command=("teleport to outside", "look around")[turn])
+    if turn == 2:
+        seen = re.findall(r"(?m)^\tan? (?:substance called )?([\w ]*\w)", messages[-1]["content"])
+        return react("act", command=f"focus on {rng.choice(seen)}")
+    thing = re.findall(r'focus on (.*)"', messages[6]["content"])[0]
+    box, room = re.findall(r"move it to the (.*) in the (.*)\.", messages[1]["content"])[0]
+    commands = f"pick up {thing}", f"teleport to {room}", f"move {thing} to {box}"
+    return react("act", command=commands[(turn - 3) % 3])
 
 
 def miniwob(env: Any, messages: Messages, rng: random.Random) -> str:
-    """Click any button."""
-    buttons = re.findall(r"(?m)^button .* id=(\d+)", messages[-1]["content"])
-    return json.dumps({"action": "click", "id": int(rng.choice(buttons))})
+    """Click any control, choose any option or type the quoted word. Then press Submit."""
+    controls = [x for x in env.elements.values() if x["tag"] not in ("t", "DIV", "LABEL")]
+    task = messages[1]["content"].rpartition("Task: ")[2]
+    if task.endswith("Submit."):
+        controls = controls[-1:] if len(messages) > 2 else controls[:-1]
+    control = rng.choice(controls)
+    step = {"action": "click", "id": control["ref"]}
+    if "options" in control:
+        step |= {"action": "select", "option": rng.choice(control["options"])}
+    elif task.startswith("Enter") and len(messages) == 2:
+        step |= {"action": "type", "text": task.split('"')[1]}
+    return json.dumps(step)
 
 
 def code(env: Any, messages: Messages, rng: random.Random) -> str:

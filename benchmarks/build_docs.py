@@ -56,9 +56,11 @@ def shown(source: dict[str, Any]) -> list[dict[str, Any]]:
         for cell in block["cells"]:
             seed, commands = next(iter(cell["seeds"]), 1), []
             for command in cell["commands"]:
-                sides = [("trainer" if "client" in command else "", "line", "python")]
-                sides += [("client", "client", "client_python")] * ("client" in command)
-                for side, line, python in sides:
+                others = [(x, x, f"{x}_python") for x in ("client", "server") if x in command]
+                for side, line, python in [
+                    ("trainer" if others else "", "line", "python"),
+                    *others,
+                ]:
                     title = STAGES[command["stage"]] + (f": {side}" if side else "")
                     text = cells.filled(command[line], seed)
                     commands.append((title, command.get(python, "main"), text))

@@ -1,7 +1,8 @@
 """cells.json, the one source of learning results: what each cell runs, and what its runs gave.
 
-A cell's `commands` are in order. Each has a `stage`, a `line` and maybe a `client`, with the Python
-environment of each in `python` and `client_python` (default: main). {seed} stands for the seed.
+A cell's `commands` are in order. Each has a `stage`, a `line` and maybe a `client` or `server`.
+`python`, `client_python` and `server_python` name their Python environments (default: main).
+{seed} stands for the seed.
 
     prepare   makes the file or folder `makes`, unless that exists
     before    prints the score of the policy that training starts from
@@ -15,6 +16,7 @@ A block's `score` is the key that counts in what is printed, and `also` may name
 """
 
 import json
+import math
 import re
 import statistics
 from pathlib import Path
@@ -78,20 +80,26 @@ def further_figures(cell: Cell, block: dict[str, Any]) -> dict[str, str]:
         means = (mean_of(cell, f"also_{key}") for key in ("before", "final"))
         found[block["also"]["title"]] = " → ".join(map(number, means))
     if "error" in first:
-        found["Standard error of the gain"] = number(first["error"])
+        found["Standard error of the gain"] = number(max(run["error"] for run in cell["runs"]))
     if "baseline" in first:
         found[block["baseline"]] = number(first["baseline"])
     return found
 
 
 def verdict(cell: Cell) -> str:
-    """Says so if runs stayed under the cell's `floor`, or gained under two standard errors."""
+    """Says so if runs stayed under the cell's `floor`, or did not learn.
+
+    To learn is to gain two standard errors, and to end above the baseline if there is one.
+    """
     runs, gain = cell["runs"], cell.get("clear_gain", CLEAR_GAIN)
-    bars = [
-        run["before"] + (2 * run.get("error", 0) or gain) if "before" in run else cell["floor"]
-        for run in runs
-    ]
-    failed = sum(run["final"] < bar - 1e-9 for run, bar in zip(runs, bars, strict=True))
+
+    def passed(run: dict[str, Any]) -> bool:
+        if "before" not in run:
+            return run["final"] >= cell["floor"]
+        gained = run["final"] - run["before"] >= (2 * run.get("error", 0) or gain) - 1e-9
+        return gained and run["final"] > runs[0].get("baseline", -math.inf)
+
+    failed = sum(not passed(run) for run in runs)
     if not failed:
         return ""
     fault = "did not learn" if "before" in runs[0] else f"under {cell['floor']:,}"

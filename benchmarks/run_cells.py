@@ -41,15 +41,19 @@ def words_of(line: str, python: str, pythons: dict[str, Any]) -> list[str]:
 
 
 def execute(command: dict[str, Any], seed: int, pythons: dict[str, Any], *more: str) -> str:
-    """Run a command, with its client if it has one. Returns what it printed."""
-    lines = [
-        [*words_of(filled(command["line"], seed), command.get("python", "main"), pythons), *more]
-    ]
-    if "client" in command:
-        python = command.get("client_python", "main")
-        lines.append(words_of(filled(command["client"], seed), python, pythons))
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            lines = [[*line, "--port", str(spare.getsockname()[1])] for line in lines]
+    """Run a command, with its client or server if it has one. Returns what it printed."""
+    python = command.get("python", "main")
+    lines = [[*words_of(filled(command["line"], seed), python, pythons), *more]]
+    with socket.create_server(("127.0.0.1", 0)) as spare:  # so that cells can run side by side
+        port = str(spare.getsockname()[1])
+    for side, flags in (
+        ("client", ["--port", port]),
+        ("server", ["--env-servers", f"127.0.0.1:{port}"]),
+    ):
+        if side in command:
+            python = command.get(f"{side}_python", "main")
+            lines[0] += flags
+            lines.append([*words_of(filled(command[side], seed), python, pythons), "--port", port])
     with ExitStack() as stack:
         output = stack.enter_context(tempfile.TemporaryFile("w+"))
         processes: list[subprocess.Popen] = []
@@ -77,14 +81,14 @@ def rounded(value: float) -> float:
 
 
 def error_of_gain(folder: Path) -> float:
-    """The standard error of the held-out gain. Episodes on the same problem count as one."""
-    rewards: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    """The standard error of the gain in held-out success. Episodes on one problem count as one."""
+    wins: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in map(json.loads, (folder / "episodes.jsonl").read_bytes().splitlines()):
         if row["split"] == "validation":
             prompt = row["text"][: row["turns"][0]["span"][0]]
             picture = row["problem"] if row.get("images") else None  # the text does not show it
-            rewards[repr((prompt, picture, row["source"]))][row["step"]].append(row["reward"])
-    gains = [np.mean(x[max(x)]) - np.mean(x[0]) for x in rewards.values() if len(x) > 1]
+            wins[repr((prompt, picture, row["source"]))][row["step"]].append(bool(row["success"]))
+    gains = [np.mean(x[max(x)]) - np.mean(x[0]) for x in wins.values() if len(x) > 1]
     require(len(gains) > 1, f"{folder} scored fewer than two problems both before and after.")
     return float(np.std(gains, ddof=1) / len(gains) ** 0.5)
 

@@ -59,8 +59,8 @@ def test_every_listed_command_parses(name):
     (train,) = (command for command in CELLS[name]["commands"] if command["stage"] == "train")
     assert f"--run-dir runs/cells/{name}-{{seed}}" in train["line"]
     for command in CELLS[name]["commands"]:
-        assert {command.get(x, "main") for x in ("python", "client_python")} <= {*SOURCE["pythons"]}
-        for line in filter(None, (command["line"], command.get("client"))):
+        assert {command[x] for x in command if x.endswith("python")} <= {*SOURCE["pythons"]}
+        for line in filter(None, map(command.get, ("line", "client", "server"))):
             _, first, *flags = shlex.split(cells.filled(line, 1))
             path = flags.pop(0) if first == "-m" else first.removesuffix(".py").replace("/", ".")
             module = importlib.import_module(path.removeprefix("benchmarks."))
@@ -81,14 +81,14 @@ def test_figures_and_verdicts():
 
 
 def test_a_gain_counts_only_beyond_two_of_its_standard_errors():
-    def row(problem, step, reward, split="validation"):
+    def row(problem, step, won, split="validation"):
         turns = [{"span": [1, 2]}]
-        about = {"text": f"{problem}{reward}", "turns": turns, "source": None}
-        return json.dumps({"split": split, "step": step, "reward": reward, **about})
+        about = {"text": f"{problem}{won}", "turns": turns, "source": None, "reward": step}
+        return json.dumps({"split": split, "step": step, "success": bool(won), **about})
 
     # a gains 1, and is asked twice. b gains 0, by its last score. Training episodes do not count.
     scores = [("a", 0, 0), ("a", 0, 0), ("a", 9, 1), ("a", 9, 1), ("b", 0, 1), ("b", 5, 0)]
-    scores += [("b", 9, 1), ("c", 0, 0, "train"), ("c", 9, 7, "train")]
+    scores += [("b", 9, 1), ("c", 0, 0, "train"), ("c", 9, 1, "train")]
     Path("episodes.jsonl").write_text("\n".join(row(*score) for score in scores))
     assert run_cells.error_of_gain(Path()) == pytest.approx(0.5)
     # One question about two pictures is two problems. Without the pictures it is too few.
@@ -104,6 +104,22 @@ def test_a_gain_counts_only_beyond_two_of_its_standard_errors():
         assert cells.verdict(cell) == verdict
     shown = cells.further_figures(cell, {"baseline": "Random"})
     assert shown == {"Standard error of the gain": "0.16", "Random": "0.25"}
+
+
+def test_every_seed_must_end_above_the_baseline_that_the_first_measured():
+    runs = [{"before": 0.0, "final": final, "error": 0.05} for final in (0.6, 0.5, 0.4)]
+    runs[0]["baseline"] = 0.5
+    assert cells.verdict({"runs": runs}) == "2 of 3 did not learn"
+
+
+def test_a_cell_trains_through_its_server(tiny, monkeypatch):
+    sizes = "--iterations 1 --prompts 2 --group-size 2 --max-new-tokens 2 --eval-every 0"
+    line = f"python algos/grpo_llm.py --model {tiny('qwen2')} --env compare {sizes} --run-dir run"
+    command = {"line": f"{line} --env-servers 127.0.0.1:9000"}
+    command["server"] = "python -m envs.serve --env compare --workers 2"
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    run_cells.execute(command, 1, {"main": {"setup": ""}})
+    assert [row["charts/episodes"] for row in rows("run")] == [4]
 
 
 def test_a_cell_is_run_once_and_its_results_come_from_its_folder(monkeypatch):
