@@ -116,6 +116,12 @@ def advance(task: Any, action: np.ndarray) -> None:
         mujoco.mj_step2(model, data)
 
 
+def ignore_parked_objects(sim: Any) -> None:
+    """robosuite parks unused objects 14 m away, where they would make most of the contacts."""
+    is_parked = (sim.data.geom_xpos[:, :2] > 9).all(axis=1)
+    sim.model.geom_contype[is_parked] = sim.model.geom_conaffinity[is_parked] = 0
+
+
 class Robomimic(gym.Env):
     """The reward is 1 on every step that ends with the task done, and otherwise 0."""
 
@@ -160,6 +166,8 @@ class Robomimic(gym.Env):
         with global_seed(0):  # Lift draws its cube's size here, and every copy must get the same
             self.task = robosuite.make(self.robosuite_name, **self.settings)
             self.task.reset()
+        if self.is_old:
+            ignore_parked_objects(self.task.sim)
         self.check_cameras()
 
         def space(x: np.ndarray) -> gym.Space:

@@ -53,6 +53,11 @@ def test_steps_agree_with_robosuites_own_and_the_scripts_succeed():
         ):
             env = task(end_on_success=True)
             assert env.observation_space["object"].shape == (size,) and env.time_limit == limit
+            # Only the objects that the task leaves out are kept from colliding.
+            model = env.task.sim.model
+            solid = {model.body_id2name(x) for x in model.geom_bodyid[model.geom_contype > 0]}
+            used = {Lift: "cube_main", Square: "SquareNut_main", Can: "Can_main"}[task]
+            assert {name for name in solid if name.endswith("_main")} == {used}
             actions = rng.uniform(-1.5, 1.5, (10, 7))
             if script:  # up to a lifted cube, or a grasped nut
                 actions = play(env, script, 0.05, np.random.default_rng(4))["actions"][:50]
