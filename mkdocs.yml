@@ -17,10 +17,12 @@ validation:
   anchors: warn
 not_in_nav: source/
 nav:
-  - index.md
-  - Coverage: coverage.html
-  - Algorithms: [ppo.md, ppo_pixels.md, ppo_recurrent.md, ppo_asymmetric.md, fpo.md, dppo.md, clone.md, dppo_pixels.md, pi05.md, grpo.md, reinforce_pp.md, ppo_llm.md, distill_llm.md, clone_llm.md]
-  - Your own work: [architecture.md, modify.md, runs.md, limits.md, gpu_check.md]
-  - Control: [environments.md, robots.md, quadruped.md, simulators.md, remote.md, demonstrations.md, pusht.md, robomimic.md]
-  - Language: [language_tasks.md, rewards.md, tools.md, inspecting.md, language_models.md, sampling.md, env_servers.md, agents.md, agent_environments.md]
-  - benchmarks.md
+  - Start here: [index.md, start.md, runs.md, modify.md, architecture.md]
+  - The algorithms: [ppo.md, ppo_pixels.md, ppo_recurrent.md, ppo_asymmetric.md, fpo.md, dppo.md, clone.md, dppo_pixels.md, pi05.md, grpo.md, reinforce_pp.md, ppo_llm.md, distill_llm.md, clone_llm.md]
+  - Reference:
+      - Control: [environments.md, robots.md, quadruped.md, simulators.md, remote.md, demonstrations.md, pusht.md, robomimic.md]
+      - Language: [language_tasks.md, rewards.md, tools.md, inspecting.md, language_models.md, sampling.md, env_servers.md, agents.md, agent_environments.md]
+      - limits.md
+      - gpu_check.md
+      - benchmarks.md
+      - Coverage: coverage.html

@@ -57,7 +57,7 @@ def gui(env: Any, messages: Messages, rng: random.Random) -> str:
 def webshop(env: Any, messages: Messages, rng: random.Random) -> str:
     """Search for the request, open any hit on the first page, choose any option, and buy."""
     if not env.hits:
-        return react("search", query=env.goal.text.removeprefix("find me ").split(",")[0])
+        return react("search", query=env.goal.text.removeprefix("find me ").split(", color")[0])
     if not env.product:
         return react("click", link=rng.choice(env.listed()).asin)
     options = [value for values in env.product.options.values() for value in values]

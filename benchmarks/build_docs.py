@@ -81,12 +81,9 @@ def table(block: dict[str, Any]) -> str:
             "Task": cell["task"],
             "Method": f"[{cell['method']}](coverage.html#cov-{cell['id']})",
         }
+        row["Result"] = ", ".join(result)
         if any(len(other["runs"]) > 1 for other in block["cells"]):
-            row["Mean ± deviation"] = ", ".join(result)
-            row["Worst seed"] = number(min(run["final"] for run in runs))
             row["By seed"] = " / ".join(number(run["final"]) for run in runs)
-        else:
-            row["Result"] = ", ".join(result)
         row |= cells.further_figures(cell, block)
         row["Steps"] = f"{max(run['steps'] for run in runs):,}"
         rows.append(row | {"Slowest run": duration(max(run["seconds"] for run in runs))})

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import signal
 from pathlib import Path
 
@@ -23,11 +24,19 @@ from envs.agents import alfworld
 from shared.errors import UserError
 from shared.language import demo
 
-MANUAL = (ROOT / "docs/agents.md").read_text().replace("\\\n", "")
-RECIPES = {
-    agent: (script, shlex.split(flags))
-    for agent, script, flags in re.findall(r"# (\w+)\n\S+ torchrun .*? algos/(\w+)\.py(.*)", MANUAL)
-}
+MANUAL = (ROOT / "docs/agents.md").read_text().partition("## Recipes")[2]
+
+
+def recipes():
+    """By agent: the GPUs, script and flags that the manual's shell lines give to torchrun."""
+    blocks = re.findall(r"```bash\n(.*?)```", MANUAL, re.DOTALL)
+    script = "".join(['torchrun() { echo "$@"; }\n', *blocks])
+    for line in subprocess.check_output(["bash", "-c", script], text=True).splitlines():
+        gpus, name, flags = re.search(r"--nproc-per-node (\d+) algos/(\w+)\.py(.*)", line).groups()
+        yield re.search(r"--env (\w+)", flags)[1], (int(gpus), name, shlex.split(flags))
+
+
+RECIPES = dict(recipes())
 CALLS = (
     "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
 )
@@ -83,9 +92,8 @@ def with_long_context(model):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_recipe_fits_its_gpus(agent):
-    script, flags = RECIPES[agent]
+    gpus, script, flags = RECIPES[agent]
     args = tyro.cli(importlib.import_module(f"algos.{script}").Args, args=flags)
-    gpus = int(re.search(rf"# {agent}\n\S+ torchrun .*?--nproc-per-node (\d+)", MANUAL)[1])
     sizes = args.max_context, args.sample_batch_size, args.micro_batch_tokens
     shape = MODELS[args.model.partition("/")[2].removesuffix("-Instruct")]
     assert args.activation_checkpointing
@@ -97,8 +105,7 @@ def test_a_recipe_fits_its_gpus(agent):
 def test_a_recipe_makes_an_update(agent, tiny):
     need(agent if agent != "gui" else "retrieve")  # with --data, gui needs no browser
     write_stand_ins(agent)
-    script, flags = RECIPES[agent]
-    assert flags[:2] == ["--env", agent]
+    _, script, flags = RECIPES[agent]
     if agent in ("retrieve", "vlm_qa"):
         flags = [*flags, "--env-kwargs"] if "--env-kwargs" not in flags else list(flags)
         flags.insert(flags.index("--env-kwargs") + 1, f"encoder={tiny_encoder('e5', ['Hot'])}")
@@ -112,7 +119,7 @@ def test_a_recipe_makes_an_update(agent, tiny):
     (row,) = rows("run")
     assert row["charts/episodes"] == 2
     assert row["checks/ratio_error"] < 1e-3 and "charts/success_rate" in row
-    assert row["losses/grad_norm"] > 0 or "--entropy-coef" not in flags  # all rewards are 0
+    assert row["losses/grad_norm"] > 0 or agent == "miniwob"  # no reward, and it has no bonus
 
 
 @pytest.fixture

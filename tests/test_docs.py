@@ -41,6 +41,33 @@ def test_links_to_sections_find_their_heading():
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def test_the_manual_is_within_its_limit_and_the_readme_reaches_every_page():
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 28_000
+    assert [x.name for x in PAGES[1:] if f"](docs/{x.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_first_page_leads_to_a_plot_of_two_scripts():
+    pytest.importorskip("matplotlib", reason="needs the plot extra")
+    page = (ROOT / "docs/start.md").read_text()
+    for folder in ("algos", "shared", "envs"):
+        shutil.copytree(ROOT / folder, folder)
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if kind == "diff":
+            old, new = (line[1:] for line in block.splitlines())
+            script = Path("no_clip.py").read_text()
+            assert script.count(old) == 1
+            Path("no_clip.py").write_text(script.replace(old, new))
+            continue
+        for line in re.findall(r"(?m)^(?:python|cp) .*", block):
+            line = line.replace("python", sys.executable, 1)
+            line += " --total-steps 4096" * ("--env Hopper" in line)
+            done = subprocess.run(shlex.split(line), capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
+    assert Path("first.png").exists() and "no_clip" in done.stdout and "ppo_mujoco" in done.stdout
+    plain, changed = (rows(f"runs/first/{name}")[0] for name in ("ppo", "no_clip"))
+    assert changed["losses/approx_kl"] > plain["losses/approx_kl"]
+
+
 def test_every_command_parses():
     text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
     commands = re.findall(r"(?:python|torchrun(?: +--\S+ \S+)+) algos/(\w+)\.py([^`\n]*)", text)
@@ -59,7 +86,7 @@ def test_torchrun_is_given_only_flags_that_the_oldest_torch_has():
     assert blocks and "--shutdown-timeout" not in text
     for block in blocks:
         assert block.startswith("export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=3600")
-        for flags in re.findall(r"torchrun (.*?) algos/", block):
+        for flags in re.findall(r'torchrun (.*?) "?algos/', block):
             assert set(flags.split()[::2]) <= in_2_11
 
 
