@@ -3,7 +3,7 @@
 The networks are the trainers' own, so that `--init-from` can fine-tune the result: a Gaussian
 policy with ppo_mujoco.py, a flow with fpo.py or dppo.py, and a diffusion policy with dppo.py.
 With cameras, dppo_pixels.py's encoder comes before them, and that script fine-tunes the result.
-The losses and the file formats: docs/clone.md.
+The losses: docs/clone.md. The file formats: docs/demonstrations.md.
 
     python algos/clone.py --demos hopper.npz --policy flow --run-dir runs/clone
     python algos/fpo.py --init-from runs/clone

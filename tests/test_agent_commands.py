@@ -7,8 +7,8 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
